@@ -1,16 +1,14 @@
 """One generator replica: prompts in, responses out, and new weights at any moment."""
 
 import asyncio
-import logging
-import time
 from collections.abc import Awaitable
 
 import numpy as np
 
 from areal_hex.generator.embedded import EmbeddedEngine
 from areal_hex.generator.engine import Engine
-from areal_hex.weights.rendezvous import claim_device, join_store
-from areal_hex.weights.transfer import StageChannel
+from areal_hex.generator.updates import Updater
+from areal_hex.weights.rendezvous import claim_device
 from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context, run_role
 
@@ -31,14 +29,14 @@ class Replica:
     def __init__(self, context: Context, engine: Engine) -> None:
         self._context, self._engine = context, engine
         self._link = context.link(m.generator_name(context.index))
-        self._channels: list[StageChannel] = []
-        self._updating = asyncio.Lock()
+        self._updater = Updater(context, engine, self._link.send)
 
     async def serve(self) -> None:
         count = self._context.job.batch.responses_per_prompt
         self._link.send(m.Hello())
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._engine.run())
+            tasks.create_task(self._updater.run())
             tasks.create_task(self._report_progress())
             while True:
                 match await self._link.receive():
@@ -47,31 +45,10 @@ class Replica:
                         for index, response in enumerate(self._engine.generate(tokens, count)):
                             tasks.create_task(self._deliver(group, index, response))
                     case m.Sync(version):
-                        tasks.create_task(self._update(version))
+                        self._updater.want(version)
 
     async def _deliver(self, group: int, index: int, response: Awaitable[m.Response]) -> None:
         self._link.send(m.Generated(group, index, await response))
-
-    async def _update(self, version: int) -> None:
-        async with self._updating:
-            digests = await asyncio.to_thread(self._receive_weights)
-            began = time.monotonic()
-            await self._engine.swap(version, digests)
-            self._link.send(m.Synced(version, time.monotonic() - began, self._channels[0].gb_per_s))
-            logging.info("weights version %d verified", version)
-
-    def _receive_weights(self) -> dict[str, int]:
-        context = self._context
-        if not self._channels:
-            store, rank = join_store(context), context.index + 1
-            self._channels = [
-                StageChannel(context.plan, stage, store, rank, context.stall_seconds)
-                for stage in range(len(context.plan.trainer.stages))
-            ]
-        staged = self._engine.staged
-        return {
-            name: d for channel in self._channels for name, d in channel.receive(staged).items()
-        }
 
     async def _report_progress(self) -> None:
         before = None

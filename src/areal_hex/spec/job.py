@@ -53,6 +53,8 @@ class Batch(Section):
 class Generation(Section):
     max_new_tokens: int = Field(1024, ge=1, le=1_000_000)
     temperature: float = Field(1.0, ge=0.01, le=10)
+    interruptible: bool = True
+    fp8: bool = False
 
 
 class Algorithm(Section):

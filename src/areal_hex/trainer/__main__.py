@@ -6,10 +6,10 @@ from pathlib import Path
 import torch.distributed as dist
 
 from areal_hex.trainer.learner import Learner
+from areal_hex.trainer.publishing import Publisher
 from areal_hex.trainer.ranks import SharedLink, join_ranks
 from areal_hex.trainer.storage import export_model, load_checkpoint, save_checkpoint
 from areal_hex.weights.rendezvous import claim_device
-from areal_hex.weights.transfer import StageChannel
 from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context, run_role
 
@@ -30,7 +30,7 @@ async def serve(context: Context) -> None:
     learner.on_progress = lambda: link.send(m.Alive())
     link.send(m.Hello())
     groups: list[m.Group] = []
-    channel = None
+    publisher = Publisher(context, learner, store)
     while True:
         match message := await link.receive():
             case m.Group():
@@ -39,13 +39,10 @@ async def serve(context: Context) -> None:
                 link.send(trained := learner.step(groups, version))
                 logging.info("step %d: %s", version + 1, trained)
                 groups = []
-            case m.Sync() if learner.gathers:
-                if learner.leads_stage:
-                    channel = channel or StageChannel(plan, learner.stage, store, 0, seconds)
-                    channel.send(learner.stage_tensors())
-                else:
-                    for _ in learner.stage_tensors():  # lends its shards to the sender
-                        pass
+            case m.Prepare():
+                link.send(m.Prepared(0))
+            case m.Sync(version):
+                publisher.publish(version)
             case m.Save(version):
                 save_checkpoint(learner, run.unfinished_checkpoint(version) / "trainer")
                 link.send(m.Saved())

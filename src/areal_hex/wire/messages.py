@@ -16,6 +16,7 @@ class Response(Struct):
     logprobs: bytes
     spans: list[tuple[int, int]]
     truncated: bool
+    unfinished: bool = False
 
     @property
     def length(self) -> int:
@@ -39,8 +40,18 @@ class Alive(_Message):
 
 
 class Generate(_Message):
+    """With `begun`, carry on just those responses. Earlier deadlines go first in any queue."""
+
     group: int
     prompt: bytes
+    deadline: int = 0
+    begun: dict[int, Response] = {}
+
+
+class Recall(_Message):
+    """Hand in a group's responses at once, as `unfinished`. One may have no token yet."""
+
+    group: int
 
 
 class Generated(_Message):
@@ -74,6 +85,16 @@ class Group(_Message):
     prompt: bytes
     responses: list[Response]
     rewards: list[float]
+
+
+class Prepare(_Message):
+    """The groups so far are in the next batch. Do the work that does not depend on the rest."""
+
+    version: int
+
+
+class Prepared(_Message):
+    seconds: float
 
 
 class Train(_Message):
@@ -120,9 +141,9 @@ class Exported(_Message):
 
 Message = (
     Hello | Alive
-    | Generate | Generated
+    | Generate | Recall | Generated
     | Grade | Graded | GradingFailed
-    | Group | Train | Trained
+    | Group | Prepare | Prepared | Train | Trained
     | Sync | Synced
     | Save | Saved
     | Export | Exported
