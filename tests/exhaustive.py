@@ -7,10 +7,11 @@ from collections import Counter
 
 import numpy as np
 
-from areal_hex.costs.steps import block_gpus, links_of, send_seconds
-from areal_hex.planner.generation import Generators, Held, Kind
+from areal_hex.costs.steps import block_gpus, links_of
+from areal_hex.planner.generation import Generators, Held
 from areal_hex.planner.layouts import PACK_TOKENS
 from areal_hex.planner.memory import Frame
+from areal_hex.planner.replicas import Kind
 from areal_hex.planner.training import split_layers
 from areal_hex.planner.workload import SIZES, describe
 from areal_hex.spec.cluster import Cluster
@@ -104,7 +105,7 @@ def every_plan(job, cluster, shape):
                 continue
             for counts, others in _fleets(generators.kinds, free):
                 link = links_of(cluster, devices, [others]).to_generators
-                sending = send_seconds(shape, work.precision, work.pools[kinds[-1].pool], link)
+                update = work.update(kinds[-1].pool, link)
                 sizes = [(kind, cp * dp) for kind in kinds] + [
                     *zip(generators.kinds, counts, strict=True)
                 ]
@@ -112,9 +113,9 @@ def every_plan(job, cluster, shape):
                     sum(work.pools[k.pool].usd_per_gpu_hour * k.tp * n for k, n in sizes), 6
                 )
                 if any(counts):
-                    held, key = min(s.seconds for s in splits) + sending, (counts, usd, sending)
+                    held, key = min(s.seconds for s in splits) + update.hold, (counts, usd, update)
                     fastest[key] = min(held, fastest.get(key, math.inf))
-    for (counts, usd, sending), held in fastest.items():
+    for (counts, usd, update), held in fastest.items():
         least = work.shortest_step(held)
-        step = generators.fewest_seconds(np.array(counts).dot, Held(held, sending), least)
+        step = generators.fewest_seconds(np.array(counts).dot, Held(held, *update), least)
         yield work.step_tokens / step, usd

@@ -237,13 +237,13 @@ def test_a_node_behind_a_slow_link_is_left_out():
     plan = plan_of(
         SMALL,
         {"p": pool | {"slurm": {"nodes": list("abcd")}}},
-        cluster={"links": [{"between": ["p/1", "p"], "gb_per_s": 0.01}]},
+        cluster={"links": [{"between": ["p/1", "p"], "gb_per_s": 0.001}]},
     )
     assert {node_of(d).number for part in plan.parts for d in part.devices} <= {0, 2, 3}
 
 
 def test_a_fast_pair_of_nodes_is_used_alone():
-    pool = {"gpu": "h100", "nodes": 4, "gpus_per_node": 1, "network_gb_per_s": 0.01}
+    pool = {"gpu": "h100", "nodes": 4, "gpus_per_node": 1, "network_gb_per_s": 0.001}
     plan = plan_of(
         SMALL,
         {"p": pool | {"slurm": {"nodes": list("abcd")}}},
@@ -257,7 +257,7 @@ def test_links_between_pools_and_nodes_are_explained():
         "a": {"gpu": "h100", "nodes": 2, "gpus_per_node": 1, "slurm": {"nodes": ["x", "y"]}},
         "b": {"gpu": "h20", "gpus_per_node": 2},
     }
-    links = [{"between": ["a", "b"], "gb_per_s": 10}, {"between": ["a/0", "b"], "gb_per_s": 0.1}]
+    links = [{"between": ["a", "b"], "gb_per_s": 10}, {"between": ["a/0", "b"], "gb_per_s": 0.001}]
     plan = plan_of(SMALL, pools, cluster={"links": links})
     assert Node("a", 0) not in {node_of(d) for part in plan.parts for d in part.devices}
     assert all(other.tokens_per_s > 0 for other in alternatives(plan))

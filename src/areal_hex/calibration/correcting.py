@@ -10,6 +10,7 @@ import numpy as np
 from areal_hex.calibration.evidence import Speed, Times
 from areal_hex.costs.basis import Side
 from areal_hex.costs.fitting import fit_logarithms
+from areal_hex.costs.rounding import rounded
 from areal_hex.spec.cluster import Cluster, Correction, Link
 from areal_hex.spec.job import Job, Lengths
 from areal_hex.spec.records import TrainerTiming
@@ -17,13 +18,10 @@ from areal_hex.spec.run import RunFolder
 
 TERMS = [name for name in Correction.model_fields if name != "likely_error"]
 PULL = 0.03  # of each factor towards the others, which decides what the runs leave open
+DIGITS = 3
 LEAST_ERROR = 0.05
 FEW_TRUNCATED = 0.05
 FEWEST_STEPS_FOR_A_TREND = 10
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.3g}")
 
 
 def _with(cluster: Cluster, names: Iterable[str], **values: Any) -> Cluster:
@@ -56,7 +54,8 @@ def _with_times(cluster: Cluster, side: Side, names: frozenset[str], runs: list[
             had = getattr(cluster.pools[name].calibration, side) or Correction()
             values = {t: getattr(had, t) * float(f) for t, f in zip(TERMS, factors, strict=True)}
             if error:
-                values = {k: _rounded(v) for k, v in (values | {"likely_error": error}).items()}
+                values["likely_error"] = error
+                values = {key: rounded(value, DIGITS) for key, value in values.items()}
             result = _with(result, [name], **{side: had.model_copy(update=values)})
         return result
 
@@ -74,7 +73,7 @@ def median_speeds(speeds: Iterable[Speed]) -> list[Speed]:
     found = defaultdict(list)
     for speed in speeds:
         found[speed.what, speed.pools].append(speed.gb_per_s)
-    return [Speed(*key, _rounded(median(values))) for key, values in sorted(found.items())]
+    return [Speed(*key, rounded(median(values), DIGITS)) for key, values in sorted(found.items())]
 
 
 def corrected_cluster(cluster: Cluster, times: Iterable[Times], speeds: Iterable[Speed]) -> Cluster:
@@ -92,7 +91,7 @@ def corrected_cluster(cluster: Cluster, times: Iterable[Times], speeds: Iterable
 def with_grading(cluster: Cluster, steps: Sequence[TrainerTiming]) -> Cluster:
     if not (graded := sum(step.graded for step in steps)):
         return cluster
-    seconds = _rounded(sum(step.grading_seconds for step in steps) / graded)
+    seconds = rounded(sum(step.grading_seconds for step in steps) / graded, DIGITS)
     services = cluster.services.model_copy(update={"grading_seconds": seconds})
     return cluster.model_copy(update={"services": services})
 

@@ -138,6 +138,5 @@ class Evidence:
             return ("in_node", (sender.pool,)) if on_cpu else None
         hosts = {pid: node.host for node in self._attempt.nodes() for pid in node.pids}
         crossed = any(hosts[name] != hosts["trainer-0"] for name in hosts if "generator" in name)
-        # Between GPUs gloo goes over TCP, and says nothing of the network that NCCL would use.
-        alike = on_cpu or plan.weights_backend == "nccl"
-        return ("network", (sender.pool,)) if crossed and alike else None
+        # Weights go over TCP, which says nothing of the network that NCCL would use.
+        return ("network", (sender.pool,)) if crossed and on_cpu else None

@@ -31,6 +31,7 @@ def estimate(
 ) -> None:
     """Predict the tokens per second of each row in a table."""
     from areal_hex.costs.basis import basis
+    from areal_hex.costs.rounding import rounded
     from areal_hex.estimate.table import read_table
     from areal_hex.report.terminal import print_json
     from areal_hex.spec.cluster import load_cluster
@@ -40,7 +41,7 @@ def estimate(
     rows = []
     for row in read_table(cases, models or cases.parent / "models", pools):
         source, likely_error = basis(row.pool, row.case.SIDE)
-        predicted = float(f"{row.tokens_per_s():.6g}")
+        predicted = rounded(row.tokens_per_s())
         added = {"predicted_tokens_per_s": predicted, "basis": source, "likely_error": likely_error}
         rows.append(row.cells | added)
     if as_json:

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from areal_hex.costs import constants
-from areal_hex.costs.hardware import GB, active_parameters, attention_flops, device
+from areal_hex.costs.hardware import GB, WEIGHT_BYTES, active_parameters, attention_flops, device
 from areal_hex.costs.links import swap_seconds
 from areal_hex.spec.architecture import Architecture
 from areal_hex.spec.cluster import Pool
+from areal_hex.spec.job import Job, Precision
+from areal_hex.spec.plan import Generator, Plan
 
 FP8_CACHE_ENGINES = ("trtllm", "vllm")  # beside FP8 weights; SGLang's cache stays 16-bit
 
@@ -54,6 +56,16 @@ class DecodeCost:
 
     def prefill_seconds(self, tokens: Any, mean_position: Any) -> Any:
         return tokens * (self.prefill_token_seconds + mean_position * self.prefill_pair_seconds)
+
+
+def generation_precision(job: Job, precision: Precision) -> str:
+    return "fp8" if job.generation.fp8 else precision
+
+
+def held_bytes(model: Architecture, precision: str) -> int:
+    """Of the weights that a replica decodes with. FP8 serves only the layers."""
+    size, in_layers = WEIGHT_BYTES[precision], model.num_hidden_layers * model.layer_parameters
+    return in_layers * size + (model.parameters - in_layers) * max(size, 2)
 
 
 def _kernels(pool: Pool, engine: str) -> constants.Generation:
@@ -102,5 +114,11 @@ def decode_cost(
         cached_token_seconds=math.hypot(read * gpu.factor.attention, pair),
         prefill_token_seconds=token + 2 * layers * active_parameters(model) / tp * gpu.matrix_flop,
         prefill_pair_seconds=pair,
-        swap_seconds=swap_seconds(pool, model.parameters * gpu.weight_bytes / tp),
+        swap_seconds=swap_seconds(pool, model.parameters * gpu.value_bytes / tp),
     )
+
+
+def replica_cost(plan: Plan, replica: Generator) -> DecodeCost:
+    pool = plan.cluster.pools[replica.pool]
+    precision = generation_precision(plan.job, plan.precision)
+    return decode_cost(plan.shape, pool, replica.engine, precision, replica.tp)

@@ -4,7 +4,6 @@ The planner and the simulator both build on these, each with its own arithmetic 
 """
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,21 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from areal_hex.costs.lengths import lengths_of
-from areal_hex.costs.links import host_seconds, transfer_seconds
+from areal_hex.costs.links import IN_NODE, Update, transfer_seconds, weight_update
 from areal_hex.costs.training import stage_cost, update_seconds
 from areal_hex.spec.architecture import Architecture
 from areal_hex.spec.cluster import Cluster, Node, Pool
 from areal_hex.spec.job import BYTES_PER_VALUE, Precision
 from areal_hex.spec.packs import deal
-from areal_hex.spec.plan import Plan, node_of
-
-IN_NODE = math.inf  # in place of a network's speed: there is no network in between
+from areal_hex.spec.plan import Generator, Plan, node_of
 
 
 class Links(NamedTuple):
     """GB/s of the network within each stage, on to the next stage, and to the generators.
 
-    A broadcast is relayed from member to member, so the last is the slowest link of the whole run.
+    Weights are relayed from node to node, so the last is the slowest link of the whole run.
     """
 
     within: Sequence[float]
@@ -34,15 +31,24 @@ class Links(NamedTuple):
     to_generators: float
 
 
+def standing_for(cluster: Cluster, nodes: Iterable[Node]) -> dict[Node, int]:
+    """Plain nodes of a pool are all alike, so one stands for itself and one for all the others."""
+    kinds: dict[object, list[Node]] = {}
+    for node in nodes:
+        kinds.setdefault(node if cluster.has_own_links(node) else node.pool, []).append(node)
+    return {
+        node: count
+        for alike in kinds.values()
+        for node, count in zip(alike, (1, len(alike) - 1), strict=False)
+    }
+
+
 def links_of(
     cluster: Cluster, stages: Sequence[Sequence[str]], replicas: Iterable[Sequence[str]]
 ) -> Links:
     def representatives(devices: Iterable[str]) -> list[Node]:
-        """Plain nodes of a pool are all alike, so two stand for them all."""
-        kinds: dict[object, list[Node]] = {}
-        for node in map(node_of, {d.rpartition("/")[0]: d for d in devices}.values()):
-            kinds.setdefault(node if cluster.has_own_links(node) else node.pool, []).append(node)
-        return [node for nodes in kinds.values() for node in nodes[:2]]
+        one_a_node = {device.rpartition("/")[0]: device for device in devices}.values()
+        return list(standing_for(cluster, map(node_of, one_a_node)))
 
     def slowest(one: list[Node], other: list[Node]) -> float:
         pairs = itertools.product(one, other)
@@ -55,13 +61,6 @@ def links_of(
         [slowest(*pair) for pair in itertools.pairwise(nodes)],
         slowest(everyone, everyone),
     )
-
-
-def send_seconds(shape: Architecture, precision: Precision, pool: Pool, network: float) -> float:
-    """How long a weight update holds the trainer. `pool` is the one that it starts from."""
-    size = shape.parameters * BYTES_PER_VALUE[precision]
-    speed = pool.gpu.link_gb_per_s if network == IN_NODE else network
-    return transfer_seconds(size, speed) + host_seconds(pool, size)
 
 
 def block_gpus(pool: Pool, tp: int, cp: int, ep: int) -> int:
@@ -164,9 +163,19 @@ class TrainerCost:
             for s, link in zip(trainer.stages, self._links.within, strict=True)
         ]
         self.grading_seconds = plan.cluster.services.grading_seconds
-        self.send_seconds = send_seconds(
-            plan.shape, plan.precision, self._models[-1].pool, self._links.to_generators
-        )
+        self.hold_seconds, lag = self._update(self._links.to_generators)
+        self.send_seconds = self.hold_seconds + lag
+
+    def _update(self, network: float) -> Update:
+        plan = self._plan
+        return weight_update(plan.job, plan.shape, plan.precision, self._models[-1].pool, network)
+
+    def lag_seconds(self, generator: Generator) -> float:
+        """From the end of the hold until it has new weights staged. Other pools do not delay it."""
+        plan = self._plan
+        its_pool = [g.devices for g in plan.generators if g.pool == generator.pool]
+        links = links_of(plan.cluster, [plan.trainer.devices], its_pool)
+        return self._update(links.to_generators).lag
 
     def _packs(self, lengths: np.ndarray) -> np.ndarray:
         """Tokens, response tokens and pairs that attend, each by replica and pack."""

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from areal_hex.costs.generation import decode_cost
-from areal_hex.costs.hardware import GB
-from areal_hex.planner.memory import replica_memory
-from areal_hex.planner.workload import SIZES, Workload
+from areal_hex.costs.generation import decode_cost, generation_precision
+from areal_hex.planner.replicas import Kind, allowed_kinds, cache_tokens
+from areal_hex.planner.workload import Workload
 
 MOST_RUNNING = 512
 LOADS = 16
@@ -25,16 +24,12 @@ UNLUCKY_SIGMAS = 2
 DRAIN_PASSES = np.concatenate([[0], np.geomspace(0.005, 1, 30), [1.001, 1000]])  # of the longest
 
 
-class Kind(NamedTuple):
-    pool: str
-    tp: int
-
-
 class Held(NamedTuple):
-    """The trainer's seconds in a step, and those of them in which it sends weights."""
+    """The trainer's seconds in a step, those of them for its snapshot, and the weights' lag."""
 
     seconds: float = 0
-    sending: float = 0
+    snapshot: float = 0
+    lag: float = 0
 
 
 class Capacity(NamedTuple):
@@ -42,25 +37,6 @@ class Capacity(NamedTuple):
 
     share: np.ndarray
     running: np.ndarray
-
-
-def allowed_kinds(work: Workload) -> list[Kind]:
-    pins = work.job.placement
-    return [
-        Kind(name, tp)
-        for name, pool in work.pools.items()
-        if name in (pins.generator_pools or work.pools)
-        for tp in (SIZES if work.engine(pool) == "sglang" else (1,))
-        if tp <= pool.gpus_per_node
-        and work.shape.generates_with(tp, pool.device)
-        and pins.generator_tp in (None, tp)
-    ]
-
-
-def cache_tokens(work: Workload, kind: Kind, taken_bytes: float = 0) -> int:
-    pool = work.pools[kind.pool]
-    memory = replica_memory(work, pool, kind.tp)
-    return int((pool.gpu.memory_gb * GB - taken_bytes - memory.total(0)) / memory.per_token)
 
 
 def _most_running(work: Workload, kind: Kind, cache: int, staleness: int) -> int:
@@ -123,9 +99,10 @@ class Generators:
         own_prompt, position = lengths.prompt / group, lengths.mean_position
         spread = math.sqrt(lengths.mean((values / self._mean - 1) ** 2))
         alone = lengths.prompt + self._passes[:-1].clip(0, self._longest) * (staleness == 0)
+        precision = generation_precision(work.job, work.precision)
         for number, (kind, cache) in enumerate(self.caches.items()):
             pool, most = work.pools[kind.pool], _most_running(work, kind, cache, staleness)
-            cost = decode_cost(work.shape, pool, work.engine(pool), work.precision, kind.tp)
+            cost = decode_cost(work.shape, pool, work.engine(pool), precision, kind.tp)
             prompts = cost.prefill_seconds(own_prompt, lengths.prompt / 2) / lengths.response
             full = np.geomspace(min(group, most), most, LOADS)[:, None]
             self._running[number], self._swap[number] = full, cost.swap_seconds
@@ -165,7 +142,8 @@ class Generators:
     def capacity(self, step: float, held: Held) -> Capacity:
         """In steps of `step` seconds."""
         staleness, batch, gate = self._staleness, self._work.job.batch, np.arange(len(GATES))
-        span = step - self._swap - (0 if staleness else held.seconds)
+        lost = held.seconds + held.lag
+        span = step - self._swap - (0 if staleness else lost)
         most = (span - self._refill).clip(0)
         full = np.minimum(GATES * most + self._queued, most)
         index, part = _locate(self._cycle, span - full)
@@ -177,14 +155,14 @@ class Generators:
         passes = full / self._pass + np.interp(index + part, grid, self._passes)
         tokens = self._running * (full / self._pass + drained(self._tokens))
         # A response has `staleness` whole steps, and its last one until training begins.
-        last = step - held.seconds - self._swap - self._refill * drained(self._left) - full
+        last = step - lost - self._swap - self._refill * drained(self._left) - full
         last_passes = np.interp(sum(_locate(self._draining, last)), grid, self._passes)
         last_passes += last.clip(-full, 0) / self._pass
         spare = staleness * passes + last_passes - self._needed
 
         # The highest load that is in time lies between two of those worked out.
         usable = (spare >= 0) & (most > 0)
-        usable &= step >= held.sending + self._swap  # the next weights wait for the swap
+        usable &= step >= held.lag + self._swap  # a replica takes one version at a time
         usable[..., 0] &= self._running[..., 0] >= batch.responses_per_prompt
         if staleness:  # only a deadline closes the gate, so a run may drift to any later one
             tokens = np.minimum.accumulate(tokens[..., ::-1], -1)[..., ::-1]

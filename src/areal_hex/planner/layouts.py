@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from areal_hex.costs.hardware import GB
-from areal_hex.costs.steps import IN_NODE, block_gpus
-from areal_hex.planner.generation import Kind
+from areal_hex.costs.links import IN_NODE
+from areal_hex.costs.steps import block_gpus
 from areal_hex.planner.memory import Frame, StageMemory, stage_memory
 from areal_hex.planner.reach import Reach
+from areal_hex.planner.replicas import Kind
 from areal_hex.planner.training import StageTimes, busiest_share, stage_times, tables_at
 from areal_hex.planner.workload import SIZES, Workload
 

@@ -2,14 +2,15 @@
 
 import math
 
-from areal_hex.costs.steps import IN_NODE, Links
-from areal_hex.planner.generation import allowed_kinds
+from areal_hex.costs.links import IN_NODE
+from areal_hex.costs.steps import Links
 from areal_hex.planner.layouts import Layouts
 from areal_hex.planner.paper import as_published
 from areal_hex.planner.pipelines import Pipeline
 from areal_hex.planner.prediction import time_step, write_up
 from areal_hex.planner.reach import evened
 from areal_hex.planner.refusal import does_not_fit
+from areal_hex.planner.replicas import allowed_kinds
 from areal_hex.planner.search import FOREVER, THOROUGH, Search
 from areal_hex.planner.workload import Workload, describe
 from areal_hex.spec.cluster import Cluster

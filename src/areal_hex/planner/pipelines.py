@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from areal_hex.planner.generation import Kind
 from areal_hex.planner.layouts import Layouts
 from areal_hex.planner.memory import Frame
 from areal_hex.planner.reach import Reach
 from areal_hex.planner.remainder import Remainder
+from areal_hex.planner.replicas import Kind
 from areal_hex.planner.states import States, grow, newest_layers, roots
 from areal_hex.planner.worth import Rest, Worth
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from areal_hex.costs.steps import block_gpus
-from areal_hex.planner.generation import Kind
 from areal_hex.planner.pipelines import Pipeline
+from areal_hex.planner.replicas import Kind
 from areal_hex.spec.cluster import Cluster, Node
 
 HEAVIEST_EDGE = 1000

@@ -10,11 +10,13 @@ import numpy as np
 from areal_hex.costs.basis import Side, basis
 from areal_hex.costs.hardware import GB
 from areal_hex.costs.lengths import lengths_of
-from areal_hex.costs.steps import Links, links_of, send_seconds
-from areal_hex.planner.generation import Generators, Held, Kind
-from areal_hex.planner.memory import replica_memory
+from areal_hex.costs.links import Update
+from areal_hex.costs.rounding import rounded
+from areal_hex.costs.steps import Links, links_of
+from areal_hex.planner.generation import Generators, Held
 from areal_hex.planner.pipelines import Pipeline
 from areal_hex.planner.placement import place
+from areal_hex.planner.replicas import Kind, replica_memory
 from areal_hex.planner.training import Split, split_layers
 from areal_hex.planner.workload import Workload
 from areal_hex.spec.plan import Bottleneck, Generator, Plan, Predicted, Stage, Trainer, node_of
@@ -30,7 +32,7 @@ class Load(NamedTuple):
 
 class Timing(NamedTuple):
     split: Split
-    send: float
+    update: Update
     generation: float
     step: float
     bottleneck: Bottleneck
@@ -47,9 +49,9 @@ def time_step(
     """None if it does not fit."""
     if not (split := split_layers(work, pipeline.frame, pipeline.kinds, links, layers)):
         return None
-    source, staleness = work.pools[pipeline.kinds[-1].pool], work.job.max_staleness
-    send = send_seconds(work.shape, work.precision, source, links.to_generators)
-    held, shared, wanted = split.seconds + send, work.cluster.gpus == 1, Counter(replicas)
+    update = work.update(pipeline.kinds[-1].pool, links.to_generators)
+    held, staleness = split.seconds + update.hold, work.job.max_staleness
+    shared, wanted = work.cluster.gpus == 1, Counter(replicas)
     taken = split.memory[0] * shared
     generators = Generators(work, staleness, taken)
     if not wanted.keys() <= set(generators.kinds):
@@ -60,11 +62,12 @@ def time_step(
         return these.fewest_seconds(counts.dot, held, work.shortest_step(held.seconds))
 
     # On a shared device the generator's clock stands still while the trainer's runs.
-    beside = Held() if shared else Held(held, send)
+    beside = Held(lag=update.lag) if shared else Held(held, *update)
     span = fewest(generators, beside)
     capacity = generators.capacity(span, beside)
     share, gate = capacity.share, int((counts @ capacity.share).argmax())
-    step, generation = span, (span - held * (staleness == 0)) / (counts @ share)[gate]
+    waiting = 0 if staleness else held + update.lag
+    step, generation = span, (span - waiting) / (counts @ share)[gate]
     slots = generators.slots(capacity, gate)
     if shared:
         # They share it evenly, so batches pile up only for a generator that falls behind.
@@ -88,11 +91,7 @@ def time_step(
         kind: Load(n, generators.caches[kind], part * work.step_tokens / span)
         for kind, n, part in zip(generators.kinds, slots, share[:, gate], strict=True)
     }
-    return Timing(split, send, generation, step, bottleneck, loads)
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.7g}")
+    return Timing(split, update, generation, step, bottleneck, loads)
 
 
 def _generator(work: Workload, kind: Kind, load: Load) -> Generator:
@@ -103,8 +102,8 @@ def _generator(work: Workload, kind: Kind, load: Load) -> Generator:
         tp=kind.tp,
         max_running=load.running,
         kv_tokens=kv_tokens,
-        memory_gb=round(replica_memory(work, pool, kind.tp).total(kv_tokens) / GB, 1),
-        tokens_per_s=_rounded(load.tokens_per_s * (1 + 1e-6)),
+        memory_gb=round(replica_memory(work, kind).total(kv_tokens) / GB, 1),
+        tokens_per_s=rounded(load.tokens_per_s * (1 + 1e-6)),
         devices=(),
     )
 
@@ -166,18 +165,19 @@ def write_up(work: Workload, pipeline: Pipeline, replicas: Sequence[Kind], bound
         ),
         generators=tuple(generators),
         predicted=Predicted(
-            tokens_per_s=_rounded(rate),
-            upper_bound_tokens_per_s=_rounded(work.step_tokens / bound),
-            step_seconds=_rounded(timing.step),
+            tokens_per_s=rounded(rate),
+            upper_bound_tokens_per_s=rounded(work.step_tokens / bound),
+            step_seconds=rounded(timing.step),
             bottleneck=timing.bottleneck,
-            usd_per_hour=_rounded(usd),
-            usd_per_million_tokens=_rounded(usd / 3600 / rate * 1e6),
-            generation_seconds=_rounded(timing.generation),
-            training_seconds=_rounded(split.seconds),
-            weight_seconds=_rounded(timing.send),
-            reward_seconds=_rounded(work.reward_seconds),
-            run_hours=_rounded(hours),
-            run_usd=_rounded(hours * usd),
+            usd_per_hour=rounded(usd),
+            usd_per_million_tokens=rounded(usd / 3600 / rate * 1e6),
+            generation_seconds=rounded(timing.generation),
+            training_seconds=rounded(split.seconds),
+            weight_seconds=rounded(timing.update.hold),
+            weight_lag_seconds=rounded(timing.update.lag),
+            reward_seconds=rounded(work.reward_seconds),
+            run_hours=rounded(hours),
+            run_usd=rounded(hours * usd),
             basis=weakest.source,
             likely_error=weakest.likely_error,
         ),

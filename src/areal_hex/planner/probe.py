@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from areal_hex.costs.steps import links_of, send_seconds
-from areal_hex.planner.generation import GATES, Generators, Held, Kind
+from areal_hex.costs.steps import links_of
+from areal_hex.planner.generation import GATES, Generators, Held
 from areal_hex.planner.layouts import Layouts
 from areal_hex.planner.milp import Aim, best_fleet, fill
 from areal_hex.planner.pipelines import Pipeline, PipelineSearch, pipeline_of
 from areal_hex.planner.placement import place
 from areal_hex.planner.reach import Reach
+from areal_hex.planner.replicas import Kind
 from areal_hex.planner.states import States
 from areal_hex.planner.training import split_layers
 from areal_hex.planner.workload import SIZES, Workload
@@ -80,25 +81,22 @@ class Prober:
     def _shares(self, step: float, held: Held) -> np.ndarray:
         return self.by_pool(self.generators.capacity(step, held).share)
 
-    def _send_seconds(self, reach: Reach, pool: str) -> float:
-        work = self.work
-        return send_seconds(work.shape, work.precision, work.pools[pool], reach.slowest)
-
     def _least_held(self, branch: Branch) -> Held:
         pools = itertools.compress(self.work.pools, branch.reach.nodes)
-        return Held(branch.low, min(self._send_seconds(branch.reach, name) for name in pools))
+        update = min(self.work.update(name, branch.reach.slowest) for name in pools)
+        return Held(branch.low, *update)
 
     def held(self, trainer: States, reach: Reach) -> Held:
         work, pipeline = self.work, pipeline_of(self.layouts, trainer, 0)
         links = links_of(work.cluster, place(work.cluster, pipeline)[0], [])
         split = split_layers(work, pipeline.frame, pipeline.kinds, links)
         assert split
-        sending = self._send_seconds(reach, pipeline.kinds[-1].pool)
-        return Held(split.seconds + sending, sending)
+        update = work.update(pipeline.kinds[-1].pool, reach.slowest)
+        return Held(split.seconds + update.hold, *update)
 
     def trainers(self, branch: Branch, step: float, purse: Purse) -> PipelineSearch:
         least = self._least_held(branch)
-        seconds, worth = branch.high - least.sending, Worth(self.shares(step, least).max(0), purse)
+        seconds, worth = branch.high - least.snapshot, Worth(self.shares(step, least).max(0), purse)
         return PipelineSearch(self.layouts, branch.reach, branch.outlines, seconds, worth)
 
     def design(self, trainer: States, held: Held, counts: np.ndarray | None = None) -> Design:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from areal_hex.costs.steps import IN_NODE
+from areal_hex.costs.links import IN_NODE
+from areal_hex.costs.steps import standing_for
 from areal_hex.planner.workload import Workload
 from areal_hex.spec.cluster import Cluster, Link, Node
 
@@ -78,17 +79,6 @@ def reaches(work: Workload) -> list[Reach]:
     ]
 
 
-def _standing_for(cluster: Cluster) -> dict[Node, int]:
-    """Nodes with links of their own, one plain node of each pool, and one for its other ones."""
-    counts: dict[Node, int] = {}
-    for name, pool in cluster.pools.items():
-        own = [Node(name, number) for number in range(pool.nodes)]
-        plain = [node for node in own if not cluster.has_own_links(node)]
-        counts |= dict.fromkeys(filter(cluster.has_own_links, own), 1)
-        counts |= zip(plain, (1, len(plain) - 1), strict=False)
-    return counts
-
-
 def _without(counts: dict[Node, int], slow: list[tuple[Node, Node]]) -> Counter[str]:
     """The nodes of each pool that remain once few are dropped and no `slow` pair is left."""
     counts = dict(counts)
@@ -109,7 +99,8 @@ def evened(cluster: Cluster) -> list[Cluster]:
     """
     if not any("/" in end for link in cluster.links for end in link.between):
         return [cluster]
-    counts, by_pools = _standing_for(cluster), defaultdict(list)
+    every = (Node(name, n) for name, pool in cluster.pools.items() for n in range(pool.nodes))
+    counts, by_pools = standing_for(cluster, every), defaultdict(list)
     speeds = {pair: cluster.node_gb_per_s(*pair) for pair in itertools.combinations(counts, 2)}
     usual = {pair: cluster.pool_gb_per_s(pair[0].pool, pair[1].pool) for pair in speeds}
     for (one, other), speed in speeds.items():

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 
 from areal_hex.costs.hardware import GB
-from areal_hex.planner.generation import Kind, allowed_kinds, cache_tokens
 from areal_hex.planner.layouts import Layouts
-from areal_hex.planner.memory import Frame, replica_memory, stage_memory
+from areal_hex.planner.memory import Frame, stage_memory
+from areal_hex.planner.replicas import Kind, allowed_kinds, cache_tokens, replica_memory
 from areal_hex.planner.training import tables_at
 from areal_hex.planner.workload import Workload
 from areal_hex.spec.errors import InputError
@@ -86,7 +86,7 @@ def _generator(work: Workload, kind: Kind | None) -> str:
             "GPUs on a node, and must divide the attention heads and the MLP."
         )
     pool = work.pools[kind.pool]
-    memory = replica_memory(work, pool, kind.tp)
+    memory = replica_memory(work, kind)
     return (
         f"A generator (tp {kind.tp}) needs, on a GPU of '{kind.pool}': "
         f"{memory.weights / GB:.1f} GB of weights "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from areal_hex.costs.steps import IN_NODE
+from areal_hex.costs.links import IN_NODE
 from areal_hex.planner.layouts import Layouts
 from areal_hex.planner.reach import Reach
 from areal_hex.planner.worth import SIZE

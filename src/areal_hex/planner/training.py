@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from areal_hex.costs.hardware import GB, active_parameters, attention_flops
-from areal_hex.costs.steps import IN_NODE, Links, StageModel, tables_in
-from areal_hex.planner.generation import Kind
+from areal_hex.costs.links import IN_NODE
+from areal_hex.costs.steps import Links, StageModel, tables_in
 from areal_hex.planner.memory import Frame, StageMemory, stage_memory
+from areal_hex.planner.replicas import Kind
 from areal_hex.planner.workload import Workload
 
 ATTENTION_WEIGHT = 1.5  # what a FLOP of attention costs beside one of a matrix, roughly

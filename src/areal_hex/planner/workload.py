@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from areal_hex.costs.lengths import Lengths, lengths_of
+from areal_hex.costs.links import Update, weight_update
 from areal_hex.spec.cluster import Cluster, Engine, Pool
 from areal_hex.spec.errors import InputError, suggestion
 from areal_hex.spec.job import BYTES_PER_VALUE, Job, Precision
@@ -59,6 +60,16 @@ class Workload:
     def engine(self, pool: Pool) -> Engine:
         fits_sglang = pool.device == "cuda" and pool.gpu.runs("sglang", self.precision)
         return pool.engine or ("sglang" if fits_sglang else "embedded")
+
+    def generates_on(self, pool: Pool) -> bool:
+        return not self.job.generation.fp8 or self.runs_fp8(pool)
+
+    def runs_fp8(self, pool: Pool) -> bool:
+        on_sglang = (pool.device, self.engine(pool)) == ("cuda", "sglang")
+        return on_sglang and pool.gpu.runs("sglang", "fp8")
+
+    def update(self, source: str, network: float) -> Update:
+        return weight_update(self.job, self.shape, self.precision, self.pools[source], network)
 
 
 def _precision(job: Job, cluster: Cluster) -> Precision:

@@ -73,7 +73,7 @@ def print_plan(plan: Plan) -> None:
     busy = {
         "generators": predicted.generation_seconds,
         "trainer": predicted.training_seconds,
-        "weight updates": predicted.weight_seconds,
+        "snapshots": predicted.weight_seconds,
         "rewards": predicted.reward_seconds,
     }
     facts = {
@@ -89,6 +89,8 @@ def print_plan(plan: Plan) -> None:
         + (" at this price" if plan.goal.target else " in the budget" if plan.goal.budget else "")
         + f" is over {max(gap, 0.001):.1%} faster",
         "Busy": ", ".join(f"{name} {seconds / step:.0%}" for name, seconds in busy.items()),
+        "Weights": f"hold the trainer for {duration(predicted.weight_seconds)}, and reach the last "
+        f"generator {duration(predicted.weight_lag_seconds)} later",
         "Bottleneck": predicted.bottleneck + REMEDIES.get(predicted.bottleneck, ""),
         "Price": f"${predicted.usd_per_hour:,.2f} an hour, "
         f"${predicted.usd_per_million_tokens:,.2f} a million tokens",

@@ -97,6 +97,7 @@ class Predicted(Section):
     generation_seconds: float
     training_seconds: float
     weight_seconds: float
+    weight_lag_seconds: float
     reward_seconds: float
     run_hours: float
     run_usd: float
