@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from support import cli, cli_json, read_lines, write_job, write_yaml
 
+from areal_hex.calibration.correcting import corrected_cluster
+from areal_hex.calibration.evidence import Speed
 from areal_hex.calibration.trials import STEP_SECONDS, trial_plans
 from areal_hex.cli.main import main
 from areal_hex.controller.stopwatch import Stopwatch
@@ -155,6 +157,15 @@ def test_runs_of_three_sizes_give_back_the_cluster_that_made_them(plan, tmp_path
     assert found.pools["a"].slurm == plan.cluster.pools["a"].slurm
     measured = [(s["pool"], s["side"]) for s in result["sides"] if s["basis"] == "this cluster"]
     assert measured == [("a", "training"), ("b", "generation")]
+
+
+def test_a_corrected_link_holds_at_once_and_leaves_the_others():
+    links = [{"between": ["a", "a"], "gb_per_s": 9}, {"between": ["b", "b"], "gb_per_s": 8}]
+    cluster, pairs = Cluster(pools={"a": POOL, "b": POOL}, links=links), ("aa", "ab", "bb")
+    assert [cluster.pool_gb_per_s(*pair) for pair in pairs] == [9, 1.5, 8]  # which are now cached
+    speeds = [Speed("network", ("a",), 3), Speed("network", ("a", "b"), 0.7)]
+    corrected = corrected_cluster(cluster, [], speeds)
+    assert [corrected.pool_gb_per_s(*pair) for pair in pairs] == [3, 0.7, 8]
 
 
 def test_a_run_gives_its_lengths_and_their_growth(plan, tmp_path, calibrate):

@@ -142,6 +142,17 @@ def test_estimate_ignores_measurements_and_keeps_text_as_text(estimate):
     assert (row["tokens_per_s"], row["source"]) == ("-1", "'=1+1")
 
 
+@pytest.mark.parametrize("arguments", [[], ["--json"]])
+def test_estimate_writes_utf_8_in_an_ascii_locale(estimate, tmp_path, monkeypatch, arguments):
+    (tmp_path / "cases.csv").write_bytes(TABLE.replace("vllm", "größe").encode())
+    monkeypatch.setattr(sys, "argv", ["areal-hex", "estimate", "cases.csv", *arguments])
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    with pytest.raises(SystemExit):
+        main()
+    out.flush()
+    assert "größe".encode() in out.buffer.getvalue()
+
+
 def test_estimate_takes_gpus_and_corrections_from_a_cluster(estimate, tmp_path):
     twice = dict.fromkeys(("matrix", "attention", "memory", "logits", "overhead"), 2)
     gpu = CATALOGUE["h100"] | {"name": "new"}

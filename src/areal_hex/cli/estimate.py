@@ -1,4 +1,5 @@
 import csv
+import io
 import re
 import sys
 from pathlib import Path
@@ -44,6 +45,8 @@ def estimate(
         predicted = rounded(row.tokens_per_s())
         added = {"predicted_tokens_per_s": predicted, "basis": source, "likely_error": likely_error}
         rows.append(row.cells | added)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a table leaves as it came, in any locale
+        sys.stdout.reconfigure(encoding="utf-8")
     if as_json:
         print_json(rows)
     else:

@@ -163,10 +163,24 @@ class TrainerCost:
             for s, link in zip(trainer.stages, self._links.within, strict=True)
         ]
         self.grading_seconds = plan.cluster.services.grading_seconds
-        self.hold_seconds, lag = self._update(self._links.to_generators)
+        self.hold_seconds, lag = self._weights(self._links.to_generators)
         self.send_seconds = self.hold_seconds + lag
+        self.update_seconds = max(map(self._update_seconds, range(len(self._models))))
+        """Of the optimiser, once for each minibatch."""
 
-    def _update(self, network: float) -> Update:
+    def _beside(self, stage: int) -> Sequence[float]:
+        return self._links.onward[max(stage - 1, 0) : stage + 1]
+
+    def _update_seconds(self, stage: int) -> float:
+        model, last = self._models[stage], len(self._models) - 1
+        tables = tables_in(self._plan.shape, stage == 0, stage == last)
+        return float(
+            self._plan.trainer.stages[stage].layers * model.layer_update_seconds()
+            + tables * model.table_update_seconds()
+            + (model.tying_seconds(self._beside(stage)[0]) if last and tables else 0)
+        )
+
+    def _weights(self, network: float) -> Update:
         plan = self._plan
         return weight_update(plan.job, plan.shape, plan.precision, self._models[-1].pool, network)
 
@@ -175,7 +189,7 @@ class TrainerCost:
         plan = self._plan
         its_pool = [g.devices for g in plan.generators if g.pool == generator.pool]
         links = links_of(plan.cluster, [plan.trainer.devices], its_pool)
-        return self._update(links.to_generators).lag
+        return self._weights(links.to_generators).lag
 
     def _packs(self, lengths: np.ndarray) -> np.ndarray:
         """Tokens, response tokens and pairs that attend, each by replica and pack."""
@@ -191,29 +205,39 @@ class TrainerCost:
                 sums[:, replica, number] = own + prompts * prompt, own, pairs[pack].sum()
         return sums
 
-    def minibatch_seconds(self, response_lengths: Sequence[int], proximal: bool) -> float:
+    def _busy(self, response_lengths: Sequence[int], proximal: bool) -> np.ndarray:
+        """Seconds by stage, replica and pack."""
         trainer, last = self._plan.trainer, len(self._models) - 1
         tokens, responses, pairs = self._packs(np.ravel(response_lengths))
-        busy, updates = [], []
+        busy = []
         for number, (stage, model) in enumerate(zip(trainer.stages, self._models, strict=True)):
             layer, head = model.token_seconds(
                 tokens.clip(1), pairs / tokens.clip(1), proximal, trainer.recompute
             )
-            neighbours = self._links.onward[max(number - 1, 0) : number + 1]
-            crossing = sum(model.crossing_seconds(link, proximal) for link in neighbours)
-            seconds = tokens * (stage.layers * layer + crossing) + responses * head * (
-                number == last
-            )
+            crossing = sum(model.crossing_seconds(link, proximal) for link in self._beside(number))
+            seconds = tokens * (stage.layers * layer + crossing)
+            seconds += responses * head * (number == last)
             together = np.arange(stage.dp) // model.in_lockstep
             slowest = np.maximum.reduceat(seconds, np.unique(together, return_index=True)[1])
             busy.append(slowest[together])
-            tables = tables_in(self._plan.shape, number == 0, number == last)
-            updates.append(
-                stage.layers * model.layer_update_seconds()
-                + tables * model.table_update_seconds()
-                + (model.tying_seconds(neighbours[0]) if last and tables else 0)
-            )
-        return float(_play_pipeline(np.array(busy)) + max(updates))
+        return np.array(busy)
+
+    def gradient_seconds(self, response_lengths: Sequence[int]) -> float:
+        """Forward and backward."""
+        return _play_pipeline(self._busy(response_lengths, False))
+
+    def proximal_seconds(self, response_lengths: Sequence[int]) -> float:
+        """Forward alone, so a stage waits only for the one before it."""
+        busy = self._busy(response_lengths, True) - self._busy(response_lengths, False)
+        ends = np.zeros_like(busy[0])
+        for stage in busy:
+            own = stage.cumsum(1)
+            ends = own + np.maximum.accumulate(ends - own + stage, axis=1)
+        return float(ends.max())
+
+    def minibatch_seconds(self, response_lengths: Sequence[int], proximal: bool) -> float:
+        before = self.proximal_seconds(response_lengths) if proximal else 0
+        return before + self.gradient_seconds(response_lengths) + self.update_seconds
 
 
 def _play_pipeline(busy: np.ndarray) -> float:

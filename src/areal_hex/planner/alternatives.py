@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from areal_hex.planner.layouts import Layouts
 from areal_hex.planner.making import fastest_plan
 from areal_hex.planner.prediction import write_up
 from areal_hex.planner.reach import evened
@@ -16,6 +17,7 @@ from areal_hex.spec.job import Placement
 from areal_hex.spec.plan import Alternative, Plan, node_of
 
 MOST_POOLS = 8
+WORTH_FP8 = 1.02  # it widens the log-probability gap, so a quick search's noise is no reason
 
 
 def _unpinned_on(work: Workload, nodes: dict[str, int]) -> Workload:
@@ -47,11 +49,8 @@ def _by_hand(work: Workload, used: dict[str, int]) -> Plan | None:
 
 
 def _plans(plan: Plan) -> Iterator[tuple[str, Plan | None]]:
-    job, cluster, work = (
-        plan.job,
-        plan.cluster,
-        describe(plan.job, plan.cluster, plan.shape, plan.precision),
-    )
+    job, cluster = plan.job, plan.cluster
+    work = describe(job, cluster, plan.shape, plan.precision)
     usd = plan.predicted.usd_per_hour * (1 + 1e-6) - cluster.services.usd_per_hour
     budget = usd if plan.goal.budget or plan.goal.target else math.inf
     nodes = {node_of(device) for part in plan.parts for device in part.devices}
@@ -71,15 +70,24 @@ def _plans(plan: Plan) -> Iterator[tuple[str, Plan | None]]:
         return max(plan, other or plan, key=lambda found: found.predicted.tokens_per_s)
 
     every = {name: pool.nodes for name, pool in cluster.pools.items()}
+    layouts = Layouts(work.on(cluster.with_nodes({name: n + 1 for name, n in every.items()})))
     for name in names if cluster.launcher == "slurm" else ():
         pool, larger = work.pools[name], cluster.with_nodes(every | {name: every[name] + 1})
         more = budget + pool.gpus_per_node * pool.usd_per_gpu_hour
         if larger.gpus <= MAX_GPUS:
-            other = fastest_plan(work.on(larger), more, near=plan)
+            other = fastest_plan(work.on(larger), more, near=plan, layouts=layouts)
             yield f"one more {name} node", at_least_as_fast(other)
+
+    def with_job(**changes: object) -> Plan | None:
+        changed = replace(work, job=job.model_copy(update=changes))
+        return fastest_plan(changed, budget, near=plan, layouts=layouts)
+
     looser = max(2 * job.max_staleness, 1)
-    work = replace(work, job=job.model_copy(update={"max_staleness": looser}))
-    yield f"max_staleness {looser}", at_least_as_fast(fastest_plan(work, budget, near=plan))
+    yield f"max_staleness {looser}", at_least_as_fast(with_job(max_staleness=looser))
+    if not job.generation.fp8 and any(map(work.runs_fp8, work.pools.values())):
+        other = with_job(generation=job.generation.model_copy(update={"fp8": True}))
+        if other and other.predicted.tokens_per_s > WORTH_FP8 * plan.predicted.tokens_per_s:
+            yield "generation.fp8", other
 
 
 def alternatives(plan: Plan) -> list[Alternative]:

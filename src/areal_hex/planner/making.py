@@ -36,7 +36,11 @@ def _on_one_device(work: Workload) -> Plan | None:
 
 
 def fastest_plan(
-    work: Workload, budget: float = math.inf, target: float = 0, near: Plan | None = None
+    work: Workload,
+    budget: float = math.inf,
+    target: float = 0,
+    near: Plan | None = None,
+    layouts: Layouts | None = None,
 ) -> Plan | None:
     """`budget` is for the GPUs. With a `target`, it shrinks to the least that reaches it.
 
@@ -45,7 +49,8 @@ def fastest_plan(
     if work.cluster.gpus == 1:
         return _on_one_device(work)
     parts, found = [work.on(cluster) for cluster in evened(work.cluster)], []
-    searches = [Search(part, quick=bool(near)) for part in parts if part.pools]
+    layouts = layouts if len(parts) == 1 else None  # the parts differ in their links
+    searches = [Search(part, bool(near), layouts) for part in parts if part.pools]
     for search in searches:
         cap = budget
         if target and (enough := search.cheapest(work.step_tokens / target, budget)):

@@ -63,8 +63,8 @@ class Outcome(NamedTuple):
 
 
 class Prober:
-    def __init__(self, work: Workload) -> None:
-        self.work, self.layouts = work, Layouts(work)
+    def __init__(self, work: Workload, layouts: Layouts) -> None:
+        self.work, self.layouts = work, layouts
         self.generators = Generators(work, work.job.max_staleness)
         self.shares = functools.lru_cache(64)(self._shares)
         self.work_done = 0.0

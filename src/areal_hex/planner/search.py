@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from areal_hex.planner.layouts import Layouts
 from areal_hex.planner.milp import best_fleet
 from areal_hex.planner.probe import Branch, Design, Effort, Outcome, Prober
 from areal_hex.planner.reach import reaches
@@ -26,10 +27,13 @@ PATIENCE = ((0, 0.005), (500, 0.016), (20_000, math.inf))
 
 
 class Search:
-    """A `quick` one, for weighing alternatives, proves nothing."""
+    """A `quick` one, for weighing alternatives, proves nothing.
 
-    def __init__(self, work: Workload, quick: bool = False) -> None:
-        self.work, self._quick, self._prober = work, quick, Prober(work)
+    `layouts` may be those of the same pools and links with more nodes.
+    """
+
+    def __init__(self, work: Workload, quick: bool = False, layouts: Layouts | None = None) -> None:
+        self.work, self._quick, self._prober = work, quick, Prober(work, layouts or Layouts(work))
         self.prices = np.array([pool.usd_per_gpu_hour for pool in work.pools.values()])
         self._gpus = np.array([pool.gpus for pool in work.pools.values()])
         outlines = np.arange(len(self._prober.layouts.outlines))
