@@ -1,6 +1,7 @@
 """Run by test_engines.py in the engine's own interpreter: generate, interrupt, update, corrupt."""
 
 import asyncio
+import itertools
 import json
 import os
 import sys
@@ -13,11 +14,14 @@ from tiny import load_reference, reference_logprobs
 
 from areal_hex.generator import sglang_engine
 from areal_hex.generator.embedded import EmbeddedEngine
+from areal_hex.generator.engine import NOT_BEGUN
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import RunFolder
 from areal_hex.weights.flat import digest
+from areal_hex.wire.messages import Response
 
 PROMPTS = [[5], list(range(10, 22)), list(range(10, 17))]
+GROUPS = itertools.count()
 
 
 def checkpoint_tensors(model):
@@ -62,6 +66,65 @@ def worst_gap(models, prompt, response, temperature):
     return float(np.abs(wanted.numpy()[versions, range(len(versions))] - claimed).max())
 
 
+def begin(engine, prompt, begun, deadline=0):
+    group = next(GROUPS)
+    return group, [*map(asyncio.ensure_future, engine.generate(group, prompt, deadline, begun))]
+
+
+async def first_of(tasks):
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def recalled_and_carried_on(engine, update):
+    """Pairs of what was handed in and the whole: running, queued, and evicted by an update."""
+    prompt, parts = PROMPTS[1], []
+    engine.recall(-1)
+    for interrupt in ("at once", "running", "evicted"):
+        group, tasks = begin(engine, prompt, [NOT_BEGUN] * 12)
+        if interrupt != "at once":
+            await first_of(tasks[1:])
+        if interrupt == "evicted":
+            # More urgent work takes every place as the update ends.
+            _, urgent = begin(engine, PROMPTS[2], [NOT_BEGUN] * 8, deadline=-1)
+            tasks += urgent
+            await update()
+        engine.recall(group)
+        engine.recall(group)
+        parts += [part for part in await asyncio.gather(*tasks) if part.unfinished]
+    return list(zip(parts, await asyncio.gather(*begin(engine, prompt, parts)[1]), strict=True))
+
+
+async def order_of_endings(engine, most_tokens):
+    """The deadlines of a crowd that has eight tokens each to go, the urgent ones sent last."""
+    length, order = most_tokens - 8, []
+    begun = Response(
+        np.full(length, 9, np.int32).tobytes(), bytes(4 * length), [(0, length)], False
+    )
+
+    async def note(deadline, task):
+        await task
+        order.append(deadline)
+
+    crowd = [(d, task) for d in (5, 3) for task in begin(engine, [4 + d], [begun] * 32, d)[1]]
+    await asyncio.gather(*itertools.starmap(note, crowd))
+    return order
+
+
+async def cached_prompt_tokens(engine, prompt):
+    """What SGLang says that it found in its cache, for each request of a new group."""
+    cached, request = [], engine._request
+
+    async def noting(path, body):
+        reply = await request(path, body)
+        cached.append(reply["meta_info"]["cached_tokens"])
+        return reply
+
+    engine._request = noting
+    await asyncio.gather(*begin(engine, prompt, [NOT_BEGUN] * 4)[1])
+    engine._request = request
+    return sorted(cached)
+
+
 async def main(run, device):
     replica, settings = run.plan.generators[0], run.plan.job.generation
     kind = EmbeddedEngine if replica.engine == "embedded" else sglang_engine.SglangEngine
@@ -73,13 +136,16 @@ async def main(run, device):
     working = asyncio.create_task(engine.run())
 
     def start(count):
-        return [(p, asyncio.ensure_future(r)) for p in PROMPTS for r in engine.generate(p, count)]
+        return [(p, task) for p in PROMPTS for task in begin(engine, p, [NOT_BEGUN] * count)[1]]
 
     await offer(engine, models[0], 0)
+    moved = await recalled_and_carried_on(engine, lambda: offer(engine, models[1], 1))
+    await offer(engine, models[0], 0)
     started = start(5)
-    await asyncio.wait([task for _, task in started], return_when=asyncio.FIRST_COMPLETED)
+    await first_of([task for _, task in started])
     await offer(engine, models[1], 1)
     first = [(prompt, await task) for prompt, task in started]
+    first += [(PROMPTS[1], whole) for _, whole in moved]
     again = [(prompt, await task) for prompt, task in start(1)]  # would hit any cached prefix
     found = {
         "worst_gap": max(worst_gap(models, *pair, settings.temperature) for pair in first + again),
@@ -91,11 +157,18 @@ async def main(run, device):
         "endings": [
             (r.length, int(np.frombuffer(r.tokens, np.int32)[-1]), r.truncated) for _, r in first
         ],
+        "recalled": [part.length for part, _ in moved],
+        "kept": all(
+            whole.tokens.startswith(part.tokens) and whole.logprobs.startswith(part.logprobs)
+            for part, whole in moved
+        ),
+        "order": await order_of_endings(engine, settings.max_new_tokens),
         "flipped_bit": await refusal(
             offer(engine, models[1], 2, spoil="model.layers.1.self_attn.k_proj.weight")
         ),
     }
     if replica.engine == "sglang":
+        found["cached"] = await cached_prompt_tokens(engine, list(range(30, 70)))
         # SGLang reports success when it skips a tensor, so make it skip one.
         (link,) = Path(os.environ["TMPDIR"]).glob("*/model.safetensors")
         with link.open("r+b") as file:

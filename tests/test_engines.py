@@ -76,8 +76,13 @@ def test_responses_survive_new_weights_with_true_logprobs(
     for length, last, truncated in found["endings"]:
         assert truncated == (last not in STOP_TOKENS)
         assert length == MOST_TOKENS if truncated else length <= MOST_TOKENS
+    assert all(len(dict(spans)) == len(spans) for spans in found["spans"])
+    assert found["kept"] and found["recalled"][:12] == [0] * 12
+    assert sum(length > 1 for length in found["recalled"]) > 4
+    assert sum(found["order"][:32]) < sum(found["order"][32:])
     assert "in 1 of" in found["flipped_bit"] and "layers.1.self_attn.k_proj" in found["flipped_bit"]
     if engine == "sglang":
         skipped = "experts.w2_weight" if family == "qwen3_moe" else "down_proj"
         assert f"layers.2.mlp.{skipped}" in found["skipped_tensor"]
+        assert found["cached"][0] == 0 and found["cached"][1] >= 39
         assert found["progress"] and set(found["left_behind"]) == {False}

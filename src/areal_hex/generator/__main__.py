@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 import numpy as np
 
 from areal_hex.generator.embedded import EmbeddedEngine
-from areal_hex.generator.engine import Engine
+from areal_hex.generator.engine import NOT_BEGUN, Engine
 from areal_hex.generator.updates import Updater
 from areal_hex.weights.rendezvous import claim_device
 from areal_hex.wire import messages as m
@@ -32,7 +32,7 @@ class Replica:
         self._updater = Updater(context, engine, self._link.send)
 
     async def serve(self) -> None:
-        count = self._context.job.batch.responses_per_prompt
+        fresh = dict.fromkeys(range(self._context.job.batch.responses_per_prompt), NOT_BEGUN)
         self._link.send(m.Hello())
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._engine.run())
@@ -40,10 +40,13 @@ class Replica:
             tasks.create_task(self._report_progress())
             while True:
                 match await self._link.receive():
-                    case m.Generate(group, prompt):
-                        tokens = np.frombuffer(prompt, np.int32).tolist()
-                        for index, response in enumerate(self._engine.generate(tokens, count)):
+                    case m.Generate(group, prompt, deadline, begun):
+                        tokens, begun = np.frombuffer(prompt, np.int32).tolist(), begun or fresh
+                        results = self._engine.generate(group, tokens, deadline, [*begun.values()])
+                        for index, response in zip(begun, results, strict=True):
                             tasks.create_task(self._deliver(group, index, response))
+                    case m.Recall(group):
+                        self._engine.recall(group)
                     case m.Sync(version):
                         self._updater.want(version)
 

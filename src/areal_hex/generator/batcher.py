@@ -1,13 +1,12 @@
 """Continuous batching: responses join and leave the running batch at every token."""
 
-from array import array
-from collections import deque
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from areal_hex.generator.decoder import Decoder, Piece
+from areal_hex.generator.draft import Draft
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.job import Generation
 from areal_hex.wire.messages import Response
@@ -19,20 +18,16 @@ PREFILL_TOKENS = 2048
 class Request:
     """The requests of a group hold the same `prompt` list, which is how they are recognised."""
 
+    group: int
     prompt: list[int]
+    deadline: int
+    draft: Draft
     finish: Callable[[Response], object]
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: dict[int, int] = field(default_factory=dict)
 
     @property
     def position(self) -> int:
         """Where the newest token stands. All before it are in the cache."""
-        return len(self.prompt) + len(self.tokens) - 1
-
-    def response(self, truncated: bool) -> Response:
-        tokens, logprobs = array("i", self.tokens).tobytes(), array("f", self.logprobs).tobytes()
-        return Response(tokens, logprobs, list(self.versions.items()), truncated)
+        return len(self.prompt) + len(self.draft.tokens) - 1
 
 
 class Batcher:
@@ -43,21 +38,36 @@ class Batcher:
         decoder: Decoder,
         slots: int,
         settings: Generation,
-        stop_tokens: Collection[int],
         random: torch.Generator,
     ) -> None:
-        self.waiting: deque[Request] = deque()
+        self.waiting: list[Request] = []
         self.running: list[Request] = []
         self.passes = 0
         self._decoder, self._slots, self._settings = decoder, slots, settings
-        self._stop_tokens, self._random = set(stop_tokens), random
+        self._random = random
         self._version = -1
 
     def restart(self, version: int) -> None:
         """New weights void the cache, so running requests go back to the head of the queue."""
         self._version = version
-        self.waiting.extendleft(reversed(self.running))
+        self.waiting[:0] = self.running
         self.running.clear()
+
+    @torch.inference_mode()
+    def recall(self, group: int) -> None:
+        for request in self.waiting + self.running:
+            if request.group == group:
+                request.finish(request.draft.response(recalled=True))
+        self.waiting = [request for request in self.waiting if request.group != group]
+        for slot in reversed(range(len(self.running))):
+            if self.running[slot].group == group:
+                self._free(slot)
+
+    def _free(self, slot: int) -> None:
+        last = self.running.pop()
+        if slot < len(self.running):  # the last one fills the gap, so decoding skips no slot
+            self.running[slot] = last
+            self._decoder.move(len(self.running), slot, last.position)
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -70,11 +80,14 @@ class Batcher:
     def _admit(self) -> None:
         holders = {id(request.prompt): slot for slot, request in enumerate(self.running)}
         pieces, total = [], 0
+        self.waiting.sort(key=lambda request: request.deadline)
         while self.waiting and len(self.running) < self._slots and total < PREFILL_TOKENS:
-            request, slot = self.waiting.popleft(), len(self.running)
+            request, slot = self.waiting.pop(0), len(self.running)
             source = holders.setdefault(id(request.prompt), slot)
             start = 0 if source == slot else len(request.prompt) - 1
-            pieces.append(Piece(slot, source, start, (request.prompt + request.tokens)[start:-1]))
+            pieces.append(
+                Piece(slot, source, start, [*request.prompt, *request.draft.tokens][start:-1])
+            )
             total += len(pieces[-1].tokens)
             self.running.append(request)
         self._decoder.prefill(pieces)
@@ -92,17 +105,11 @@ class Batcher:
 
     def _decode(self) -> None:
         running = self.running
-        newest = [(request.tokens or request.prompt)[-1] for request in running]
+        newest = [(request.draft.tokens or request.prompt)[-1] for request in running]
         tokens, logprobs = self._sample(self._decoder.decode(newest, [r.position for r in running]))
         for slot in reversed(range(len(running))):
             request = running[slot]
-            request.tokens.append(tokens[slot])
-            request.logprobs.append(logprobs[slot])
-            request.versions[self._version] = request.versions.get(self._version, 0) + 1
-            stopped = tokens[slot] in self._stop_tokens
-            if stopped or len(request.tokens) == self._settings.max_new_tokens:
-                request.finish(request.response(truncated=not stopped))
-                last = running.pop()
-                if slot < len(running):  # the last one fills the gap, so decoding skips no slot
-                    running[slot] = last
-                    self._decoder.move(len(running), slot, last.position)
+            request.draft.extend([tokens[slot]], [logprobs[slot]], self._version)
+            if not request.draft.room:
+                request.finish(request.draft.response(recalled=False))
+                self._free(slot)

@@ -2,12 +2,15 @@
 
 import asyncio
 import functools
+import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from areal_hex.generator.batcher import Batcher, Request
 from areal_hex.generator.decoder import Decoder
+from areal_hex.generator.draft import Draft
 from areal_hex.spec.plan import Generator
 from areal_hex.spec.run import RunFolder
 from areal_hex.weights.flat import DTYPES, FlatWeights, size_of
@@ -17,6 +20,7 @@ from areal_hex.wire.messages import Response
 class EmbeddedEngine:
     def __init__(self, run: RunFolder, replica: Generator, device: torch.device, seed: int) -> None:
         plan, shapes = run.plan, run.config.tensors()
+        self._limits = plan.job.generation.max_new_tokens, run.info.stop_tokens
         self.staged, self._live = (
             FlatWeights(
                 shapes, torch.empty(size_of(shapes), dtype=DTYPES[plan.precision], device=d)
@@ -27,7 +31,6 @@ class EmbeddedEngine:
             Decoder(run.config, self._live, replica.max_running, plan.context_tokens),
             replica.max_running,
             plan.job.generation,
-            run.info.stop_tokens,
             torch.Generator(device).manual_seed(seed),
         )
         # One thread takes both decoding steps and swaps, so a swap falls between two tokens.
@@ -48,26 +51,35 @@ class EmbeddedEngine:
             self._batcher.step()
         return busy
 
-    def generate(self, prompt: list[int], count: int) -> list[asyncio.Future[Response]]:
+    def generate(
+        self, group: int, prompt: list[int], deadline: int, begun: Sequence[Response]
+    ) -> list[asyncio.Future[Response]]:
         loop = asyncio.get_running_loop()
-        results: list[asyncio.Future[Response]] = [loop.create_future() for _ in range(count)]
+        results: list[asyncio.Future[Response]] = [loop.create_future() for _ in begun]
 
         def finish(result: asyncio.Future[Response], response: Response) -> None:
             loop.call_soon_threadsafe(result.set_result, response)
 
-        self._batcher.waiting.extend(
-            [Request(prompt, functools.partial(finish, r)) for r in results]
-        )
+        requests = [
+            Request(group, prompt, deadline, Draft(b, *self._limits), functools.partial(finish, r))
+            for b, r in zip(begun, results, strict=True)
+        ]
+        self._thread.submit(lambda: self._batcher.waiting.extend(requests))
         self._has_work.set()
         return results
 
-    async def swap(self, version: int, digests: dict[str, int]) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._swap, version, digests))
+    def recall(self, group: int) -> None:
+        self._thread.submit(self._batcher.recall, group)
 
-    def _swap(self, version: int, digests: dict[str, int]) -> None:
+    async def swap(self, version: int, digests: dict[str, int]) -> float:
+        return await asyncio.wrap_future(self._thread.submit(self._swap, version, digests))
+
+    def _swap(self, version: int, digests: dict[str, int]) -> float:
+        began = time.monotonic()
         self._live.buffer.copy_(self.staged.buffer)
         self._live.verify(digests)
         self._batcher.restart(version)
+        return time.monotonic() - began
 
     async def progress(self) -> object:
         return self._batcher.passes

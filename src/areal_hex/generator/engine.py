@@ -6,6 +6,8 @@ from typing import Protocol
 from areal_hex.weights.flat import FlatWeights
 from areal_hex.wire.messages import Response
 
+NOT_BEGUN = Response(b"", b"", [], truncated=False, unfinished=True)
+
 
 class Engine(Protocol):
     staged: FlatWeights
@@ -17,11 +19,19 @@ class Engine(Protocol):
     async def run(self) -> None:
         """Work until something fails."""
 
-    def generate(self, prompt: list[int], count: int) -> Sequence[Awaitable[Response]]:
-        """Sample from softmax(logits / temperature), with no other filter."""
+    def generate(
+        self, group: int, prompt: list[int], deadline: int, begun: Sequence[Response]
+    ) -> Sequence[Awaitable[Response]]:
+        """Carry on each response, from softmax(logits / temperature) with no other filter.
 
-    async def swap(self, version: int, digests: dict[str, int]) -> None:
-        """Pause, take the staged weights, prove them equal to the trainer's, and carry on.
+        The earliest deadline is the first to start and the last to be evicted.
+        """
+
+    def recall(self, group: int) -> None:
+        """End the group's open responses now, as unfinished, with all that they have."""
+
+    async def swap(self, version: int, digests: dict[str, int]) -> float:
+        """Take the staged weights and prove them the trainer's. Return the seconds of the pause.
 
         Running responses keep their tokens. Nothing cached under the old weights survives.
         """

@@ -7,8 +7,8 @@ import secrets
 import socket
 import sys
 import tempfile
-from array import array
-from collections.abc import Awaitable
+import time
+from collections.abc import Awaitable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import msgspec
 import psutil
 import torch
 
+from areal_hex.generator.draft import Draft
 from areal_hex.generator.sglang_server import KEY_VARIABLE
 from areal_hex.generator.sglang_weights import checksum, file_backed, rank_tensors
 from areal_hex.spec.errors import RunError
@@ -26,6 +27,7 @@ from areal_hex.weights.flat import DTYPES, require_equal
 from areal_hex.wire.messages import Response
 
 SPARE_TOKENS = 16  # SGLang shortens a response that would come within a few tokens of its cache
+ABORT_AGAIN_SECONDS = 0.25
 SHARED_MEMORY = ("/dev/shm/sglang_loads_", "/dev/shm/sgl_shm_mq_")
 
 
@@ -35,6 +37,9 @@ class SglangEngine:
         self._job = run.plan.job
         self._folder = Path(tempfile.mkdtemp())  # the node agent removes its TMPDIR
         self.staged = file_backed(run.config.tensors(), DTYPES[run.plan.precision], self._folder)
+        self._open: dict[int, set[asyncio.Future[None]]] = {}  # by group, each set by a recall
+        # An abort is lost for good if it meets a request that a pause holds back.
+        self._pause = asyncio.Lock()
         self._key = secrets.token_hex(32)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
@@ -59,6 +64,7 @@ class SglangEngine:
             "max-running-requests": replica.max_running,
             "max-total-tokens": replica.kv_tokens + SPARE_TOKENS,
             "random-seed": self._seed % 2**31,
+            "retraction-policy": "priority",
             "grammar-backend": "none",
             "log-level": "error",  # at `info` it prints its key
         }
@@ -70,7 +76,13 @@ class SglangEngine:
             flags["moe-runner-backend"] = "triton"  # the others reorder the experts' weights
         else:
             flags["attention-backend"] = "torch_native"
-        switches = ["--skip-tokenizer-init", "--sleep-on-idle"]
+        switches = [
+            "--skip-tokenizer-init",
+            "--sleep-on-idle",
+            "--enable-priority-scheduling",
+            "--schedule-low-priority-values-first",
+            "--disable-priority-preemption",
+        ]
         return [f"--{name}={value}" for name, value in flags.items()] + switches
 
     async def start(self) -> None:
@@ -82,6 +94,8 @@ class SglangEngine:
             "SGLANG_LOGPROB_CHUNK_SIZE": "256",
             # The plan's max_running already fits the cache, which the default would leave idle.
             "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": str(FORESEEN_TOKENS),
+            # An evicted request that is aborted returns only what the scheduler has passed on.
+            "SGLANG_FORCE_STREAM_INTERVAL": "1",
             "no_proxy": "*",  # it calls itself over HTTP, with the key
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
@@ -142,7 +156,7 @@ class SglangEngine:
             content = await reply.read()
         if not reply.ok:
             raise RunError(f"SGLang answered {path} with {reply.status}: {content[:300].decode()}")
-        return msgspec.json.decode(content)
+        return msgspec.json.decode(content) if content else None
 
     async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         seconds = self._job.timeouts.stall_seconds
@@ -151,36 +165,73 @@ class SglangEngine:
         except TimeoutError:
             raise RunError(f"SGLang did not answer {path} within {seconds:g} s") from None
 
-    def generate(self, prompt: list[int], count: int) -> list[Awaitable[Response]]:
-        # One request a response, so that each is graded as it ends. The radix cache shares prompts.
-        return [self._generate(prompt) for _ in range(count)]
+    def generate(
+        self, group: int, prompt: list[int], deadline: int, begun: Sequence[Response]
+    ) -> list[Awaitable[Response]]:
+        """One request a response, so that each is graded as it ends."""
+        most, stops = self._job.generation.max_new_tokens, self._run.info.stop_tokens
+        drafts = [Draft(response, most, stops) for response in begun]
+        recalls = [asyncio.get_running_loop().create_future() for _ in drafts]
+        self._open.setdefault(group, set()).update(recalls)
+        # Requests that are prefilled in one batch share nothing, so one token goes ahead of the
+        # rest and leaves the prompt in the radix cache.
+        ahead = asyncio.create_task(self._extend(drafts[0], 1, prompt, deadline, recalls[0]))
 
-    async def _generate(self, prompt: list[int]) -> Response:
-        settings = self._job.generation
-        sampling = {
-            "max_new_tokens": settings.max_new_tokens,
-            "temperature": settings.temperature,
-            "top_p": 1.0,
-            "top_k": -1,
-            "stop_token_ids": self._run.info.stop_tokens,
+        async def finish(draft: Draft, recall: asyncio.Future[None]) -> Response:
+            await ahead
+            await self._extend(draft, draft.room, prompt, deadline, recall)
+            self._open[group].remove(recall)
+            if not self._open[group]:
+                del self._open[group]
+            return draft.response(recall.done())
+
+        return [finish(*pair) for pair in zip(drafts, recalls, strict=True)]
+
+    def recall(self, group: int) -> None:
+        for recall in self._open.get(group, ()):
+            if not recall.done():
+                recall.set_result(None)
+
+    async def _extend(
+        self,
+        draft: Draft,
+        most: int,
+        prompt: list[int],
+        deadline: int,
+        recall: asyncio.Future[None],
+    ) -> None:
+        if recall.done() or not draft.room:
+            return
+        name = secrets.token_hex(16)
+        body = {
+            "rid": name,
+            "input_ids": [*prompt, *draft.tokens],
+            "priority": deadline,
+            "return_logprob": True,
+            "sampling_params": {
+                "max_new_tokens": most,
+                "temperature": self._job.generation.temperature,
+                "top_p": 1.0,
+                "top_k": -1,
+                "stop_token_ids": self._run.info.stop_tokens,
+            },
         }
         # No deadline of its own: the controller's watchdog follows `progress`.
-        reply = await self._request(
-            "/generate", {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
-        )
-        tokens, meta = reply["output_ids"], reply["meta_info"]
+        reply = asyncio.create_task(self._request("/generate", body))
+        await asyncio.wait([reply, recall], return_when=asyncio.FIRST_COMPLETED)
+        while not reply.done():  # an abort that overtakes its request is ignored
+            async with self._pause:
+                await self._call("/abort_request", {"rid": name})
+            await asyncio.wait([reply], timeout=ABORT_AGAIN_SECONDS)
+        tokens, meta = reply.result()["output_ids"], reply.result()["meta_info"]
+        if meta["finish_reason"]["type"] == "abort" and not recall.done():
+            raise RunError(f"SGLang gave up a response: {meta['finish_reason'].get('message')}")
         logprobs = [entry[0] for entry in meta["output_token_logprobs"]]
-        spans = [(int(s["version"]), s["end"] - s["start"]) for s in meta["weight_versions"]]
-        spans = [(version, count) for version, count in spans if count]
-        ending = meta["finish_reason"]
-        if ending["type"] == "abort":
-            raise RunError(f"SGLang gave up a response: {ending.get('message')}")
-        if not len(tokens) == len(logprobs) == sum(count for _, count in spans):
+        spans = [(slice(s["start"], s["end"]), int(s["version"])) for s in meta["weight_versions"]]
+        if not len(tokens) == len(logprobs) == sum(span.stop - span.start for span, _ in spans):
             raise RunError("SGLang returned a token without its log-probability or its version")
-        truncated = tokens[-1] not in self._run.info.stop_tokens
-        return Response(
-            array("i", tokens).tobytes(), array("f", logprobs).tobytes(), spans, truncated
-        )
+        for span, version in spans:
+            draft.extend(tokens[span], logprobs[span], version)
 
     def _expected_checksums(self, digests: dict[str, int]) -> list[dict[str, int]]:
         self.staged.verify(digests)
@@ -195,8 +246,14 @@ class SglangEngine:
             for rank in range(tp)
         ]
 
-    async def swap(self, version: int, digests: dict[str, int]) -> None:
+    async def swap(self, version: int, digests: dict[str, int]) -> float:
         expected = await asyncio.to_thread(self._expected_checksums, digests)
+        async with self._pause:
+            began = time.monotonic()
+            await self._load(version, expected)
+            return time.monotonic() - began
+
+    async def _load(self, version: int, expected: list[dict[str, int]]) -> None:
         # `retract` keeps requests open and drops their cache, which they rebuild on continuing.
         await self._call("/pause_generation", {"mode": "retract"})
         await self._call(
@@ -213,7 +270,7 @@ class SglangEngine:
         found = {rank["parallelism_info"][0]["tp_rank"]: rank["checksums"] for rank in ranks}
         for rank, wanted in enumerate(expected):
             require_equal({name: int(text, 16) for name, text in found[rank].items()}, wanted)
-        await self._call("/continue_generation", {})
+        await self._call("/continue_generation", {"torch_empty_cache": False})
 
     async def progress(self) -> object:
         loads = (await self._call("/v1/loads"))["loads"]
