@@ -13,6 +13,7 @@ from areal_hex.calibration.evidence import Speed
 from areal_hex.calibration.trials import STEP_SECONDS, trial_plans
 from areal_hex.cli.main import main
 from areal_hex.controller.stopwatch import Stopwatch
+from areal_hex.costs.constants import STAGING_SLOWDOWN
 from areal_hex.costs.generation import decode_cost
 from areal_hex.costs.links import transfer_seconds
 from areal_hex.costs.steps import TrainerCost
@@ -97,7 +98,7 @@ def write_run(path, plan, truth, lengths):
     trainer = TrainerCost(plan.model_copy(update={"cluster": truth}))
     cost = decode_cost(plan.shape, truth.pools["b"], plan.generators[0].engine, "bf16", 1)
     wire = 1 / transfer_seconds(1e9, truth.pool_gb_per_s("a", "b"))
-    update, prompts = size / 1e9 / wire + size / 2e9 + size / 4e9, PROMPT * plan.job.batch.prompts
+    update, prompts = STAGING_SLOWDOWN * size / 2e9 + size / 4e9, PROMPT * plan.job.batch.prompts
     steps, timings = [], []
     for version, length in enumerate(lengths):
         cached, tokens = count * (PROMPT + np.arange(length)), count * length
@@ -189,7 +190,6 @@ def test_trials_are_short_and_cover_each_pool_and_link():
     pools = {"big": POOL | {"nodes": 2}, "small": POOL | {"gpu": "l4"}}
     trials = trial_plans(plan_on(pools, batch={"prompts": 512}), steps=3)
     assert max(trial.predicted.step_seconds for trial in trials) < 4 * STEP_SECONDS
-    assert {trial.job.optimizer.lr for trial in trials} == {0}
     crossed = {
         (node_of(trial.trainer.devices[0]), node_of(trial.generators[0].devices[0]))
         for trial in trials

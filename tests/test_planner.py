@@ -1,8 +1,10 @@
 """Rule 6: a plan can run. And the search finds what the cost model allows."""
 
+import functools
 import itertools
 import json
 
+import numpy as np
 import pytest
 from exhaustive import every_plan, random_problem
 from hypothesis import given, settings
@@ -10,7 +12,9 @@ from hypothesis import strategies as st
 
 from areal_hex.launcher.allocations import allocate
 from areal_hex.planner.alternatives import alternatives
+from areal_hex.planner.generation import Generators, Held
 from areal_hex.planner.making import make_plan
+from areal_hex.planner.workload import describe
 from areal_hex.simulator.steady import simulate
 from areal_hex.spec.cluster import Cluster, Node, load_cluster
 from areal_hex.spec.errors import InputError
@@ -33,6 +37,7 @@ def plan_of(model, pools, goal=None, cluster=None, **job):
     )
 
 
+@functools.cache
 def paper(size="7b", profile="paper", **goal):
     job = load_job(EXAMPLES / f"r1-distill-{size}.yaml")
     return make_plan(job, load_cluster(PROFILES / f"{profile}.yaml"), load_shape(job.model), **goal)
@@ -117,12 +122,17 @@ def test_every_plan_can_run(pools, model, tokens, prompts, staleness, tmp_path_f
 
 
 @pytest.mark.parametrize(
-    ("size", "profile"), [("1.5b", "paper"), ("7b", "university"), ("14b", "cloud")]
+    ("size", "profile"),
+    [
+        ("1.5b", "paper"),
+        pytest.param("7b", "university", marks=pytest.mark.slow),
+        pytest.param("14b", "cloud", marks=pytest.mark.slow),
+    ],
 )
 def test_shipped_jobs_plan_the_same_every_time(size, profile, tmp_path):
     plan = paper(size, profile)
     check_can_run(plan, tmp_path)
-    assert plan.to_json() == paper(size, profile).to_json()
+    assert plan.to_json() == paper.__wrapped__(size, profile).to_json()
 
 
 @pytest.mark.slow
@@ -221,6 +231,68 @@ def test_alternatives_are_plans_of_their_own():
         direct = plan_of(SMALL, changed, goal, **job | settings_).predicted
         assert others[name].tokens_per_s == pytest.approx(direct.tokens_per_s, rel=0.01)
     assert 0 < others["three quarters generate"].tokens_per_s <= plan.predicted.tokens_per_s * 1.001
+
+
+PAIR = {name: {"gpu": "h100", "gpus_per_node": 1} for name in "ab"}
+
+
+def test_weights_travel_beside_the_step_unless_it_must_wait_for_them():
+    def predicted(link, lr=2e-5, **job):
+        cluster = {"between_pools_gb_per_s": link}
+        return plan_of(SMALL, PAIR, cluster=cluster, optimizer={"lr": lr}, **job).predicted
+
+    fast, slow = predicted(50, max_staleness=0), predicted(0.1, max_staleness=0)
+    later = slow.weight_lag_seconds - fast.weight_lag_seconds
+    assert slow.weight_seconds == fast.weight_seconds and later > 2
+    assert slow.step_seconds - fast.step_seconds == pytest.approx(later, rel=1e-3)
+    assert predicted(0.1).step_seconds == pytest.approx(predicted(50).step_seconds, rel=1e-3)
+    crawling = predicted(0.001)
+    assert crawling.step_seconds > crawling.weight_lag_seconds > 10 * fast.step_seconds
+    assert predicted(0.001, lr=1e-6).weight_lag_seconds < crawling.weight_lag_seconds / 2
+
+
+def test_early_work_shortens_a_synchronous_step_but_not_the_trainers_own():
+    def predicted(advantages):
+        return plan_of(SMALL, PAIR, max_staleness=0, algorithm={"advantages": advantages}).predicted
+
+    late, early = predicted("batch"), predicted("group")
+    assert early.training_seconds < early.step_seconds < 0.9 * late.step_seconds
+    assert early.training_seconds == late.training_seconds
+
+
+@pytest.mark.parametrize("staleness", [0, 1, 4])
+def test_capacity_grows_with_the_step_and_shrinks_with_the_trainers_time(staleness):
+    """The search's bound rests on both."""
+    job = load_job(
+        EXAMPLES / "r1-distill-7b.yaml",
+        [f"max_staleness={staleness}", "algorithm.advantages=group"],
+    )
+    work = describe(job, load_cluster(PROFILES / "paper.yaml"), load_shape(job.model))
+    generators, steps, helds = Generators(work, staleness), np.geomspace(60, 3000, 12), (5, 50, 500)
+    shares = np.array([[generators.capacity(s, Held(h, 3, 9)).share for h in helds] for s in steps])
+    assert shares.any() and (np.diff(shares, axis=0) > -1e-9).all()
+    assert (np.diff(shares, axis=1) < 1e-9).all()
+
+
+def test_fp8_is_offered_and_runs_only_where_it_can():
+    pools = {gpu: {"gpu": gpu, "gpus_per_node": 1} for gpu in ("h20", "a100-80", "b200")}
+    long, pins = {"max_new_tokens": 8192}, {"stages": ["b200"]}
+    plain = plan_of(MEDIUM, {"h20": pools["h20"], "b200": pools["b200"]}, generation=long)
+    offered = {other.name: other.tokens_per_s for other in alternatives(plain)}["generation.fp8"]
+    plan = plan_of(MEDIUM, pools, generation=long | {"fp8": True}, placement=pins)
+    (replica,) = plan.generators
+    assert replica.pool == "h20" and replica.kv_tokens > plain.generators[0].kv_tokens
+    assert offered == pytest.approx(plan.predicted.tokens_per_s, rel=0.01)
+    with pytest.raises(InputError, match=r"on 'a100-80', it needs an NVIDIA GPU with FP8"):
+        plan_of(SMALL, pools, generation={"fp8": True}, placement={"generator_pools": ["a100-80"]})
+    with pytest.raises(InputError, match="at tp 4 a GPU has 2240 values of the MLP"):
+        wide = {"p": {"gpu": "h100", "gpus_per_node": 8}}
+        plan_of(SMALL, wide, generation={"fp8": True}, placement={"generator_tp": 4})
+
+
+def test_a_plan_admits_that_it_does_not_model_uninterrupted_generation():
+    predicted = plan_of(SMALL, PAIR, generation={"interruptible": False}).predicted
+    assert predicted.basis == "rough figures" != plan_of(SMALL, PAIR).predicted.basis
 
 
 def test_growing_responses_make_the_run_longer():
@@ -397,7 +469,7 @@ def test_the_trainer_stays_on_fast_links(stages, dp, racks):
     ],
 )
 def test_an_edited_plan_that_cannot_run_is_refused(edit, cause, tmp_path):
-    stored = json.loads(paper("1.5b").to_json())
+    stored = json.loads(paper("1.5b", "paper").to_json())
     edit(stored)
     (tmp_path / "plan.json").write_text(json.dumps(stored))
     with pytest.raises(InputError, match=cause):

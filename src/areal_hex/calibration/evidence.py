@@ -1,6 +1,7 @@
 """What a run measured, each time beside the cost model's prediction for the same work."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from statistics import fmean, median
@@ -10,21 +11,22 @@ import numpy as np
 from msgspec import Struct
 
 from areal_hex.costs.basis import Side
-from areal_hex.costs.constants import NETWORK_EFFICIENCY
-from areal_hex.costs.generation import decode_cost
+from areal_hex.costs.constants import NETWORK_EFFICIENCY, STAGING_SLOWDOWN
+from areal_hex.costs.generation import generation_precision, held_bytes, replica_cost
 from areal_hex.costs.hardware import GB
 from areal_hex.costs.lengths import Lengths
+from areal_hex.costs.links import changed_share
 from areal_hex.costs.steps import TrainerCost
 from areal_hex.spec.cluster import Cluster
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.job import BYTES_PER_VALUE
-from areal_hex.spec.plan import node_of
+from areal_hex.spec.plan import Generator, node_of
 from areal_hex.spec.records import GeneratorTiming, TrainerTiming
 from areal_hex.spec.run import RunFolder
 
 LAST_STEPS = 12
 SMALLEST_BYTES = 4e6  # below this, moving the weights shows only latency
-LEAST_HOST_SHARE = 0.05
+WIRE_BOUND = 0.7  # an update that spends this much on the wire hides what the hosts did
 
 
 class Times(NamedTuple):
@@ -68,19 +70,20 @@ class Evidence:
             replica = self._plan.generators[timing.replica]
             if timing.tokens and min(timing.seconds, timing.response_seconds) > 0:
                 kinds[replica.pool, replica.engine, replica.tp].append(timing)
-        for kind, timings in kinds.items():
+        for timings in kinds.values():
+            replica = self._plan.generators[timings[0].replica]
             fields = GeneratorTiming.__struct_fields__
             columns = {name: np.array([getattr(t, name) for t in timings]) for name in fields}
-            predict = functools.partial(self._generation, *kind, columns)
-            yield Times("generation", frozenset(kind[:1]), columns["seconds"], predict)
+            predict = functools.partial(self._generation, replica, columns)
+            yield Times("generation", frozenset([replica.pool]), columns["seconds"], predict)
         pools = frozenset(stage.pool for stage in self._plan.trainer.stages)
         predict = functools.partial(self._training, [self._batch(t.step) for t in self.steps])
         yield Times("training", pools, np.array([t.seconds for t in self.steps]), predict)
 
     def _generation(
-        self, pool: str, engine: str, tp: int, did: dict[str, np.ndarray], cluster: Cluster
+        self, replica: Generator, did: dict[str, np.ndarray], cluster: Cluster
     ) -> np.ndarray:
-        cost = decode_cost(self._plan.shape, cluster.pools[pool], engine, self._plan.precision, tp)
+        cost = replica_cost(self._plan.model_copy(update={"cluster": cluster}), replica)
         # Exact if one response ran throughout, or if the number running was steady.
         steady = did["tokens"] * did["seconds"] / did["response_seconds"]
         passes = np.maximum(did["most_tokens"], steady)
@@ -111,17 +114,23 @@ class Evidence:
     def speeds(self) -> Iterator[Speed]:
         plan = self._plan
         size = plan.shape.parameters * BYTES_PER_VALUE[plan.precision]
-        if size < SMALLEST_BYTES:
+        updates = [t for t in self._versions if t.version and t.update_seconds > t.swap_seconds > 0]
+        if size < SMALLEST_BYTES or not updates:
             return
-        for timing in self._versions:
+        for timing in updates:
             replica = plan.generators[timing.replica]
-            yield Speed("swap", (replica.pool,), size / replica.tp / GB / timing.swap_seconds)
-        wire = median(t.link_gb_per_s for t in self._versions)
-        sending = median(t.update_seconds - t.swap_seconds for t in self._versions)
-        on_host = max(sending - size / GB / wire, LEAST_HOST_SHARE * sending)
-        for pool in {stage.pool for stage in plan.trainer.stages}:
-            yield Speed("send", (pool,), size / GB / on_host)
-        if link := self._link_crossed():
+            precision = generation_precision(plan.job, plan.precision, replica.engine)
+            swapped = held_bytes(plan.shape, precision) / replica.tp
+            yield Speed("swap", (replica.pool,), swapped / GB / timing.swap_seconds)
+        # Only a generator that got enough bytes straight from the trainer has timed the link.
+        wire = median([t.link_gb_per_s for t in updates if t.link_gb_per_s] or [math.inf])
+        staging = median(t.update_seconds - t.swap_seconds for t in updates)
+        one_node = len({node_of(device) for part in plan.parts for device in part.devices}) == 1
+        on_wire = size * changed_share(plan.job, plan.precision) / GB / wire
+        if one_node or on_wire < WIRE_BOUND * staging:
+            for pool in {stage.pool for stage in plan.trainer.stages}:
+                yield Speed("send", (pool,), STAGING_SLOWDOWN * size / GB / staging)
+        if wire < math.inf and (link := self._link_crossed()):
             yield Speed(link[0], link[1], wire / NETWORK_EFFICIENCY)
 
     def _link_crossed(self) -> tuple[str, tuple[str, ...]] | None:

@@ -1,4 +1,4 @@
-"""Trials: a few steps of the job, cut down and at a learning rate of 0, on few of a pool's GPUs."""
+"""Trials: a few steps of the job, cut down, on few of a pool's GPUs."""
 
 import contextlib
 import time
@@ -102,7 +102,6 @@ def trial_plans(whole: Plan, steps: int) -> list[Plan]:
         update={
             "steps": 1000 * steps,  # never reached, so nothing is saved
             "checkpoint": whole.job.checkpoint.model_copy(update={"every_steps": 1000 * steps}),
-            "optimizer": whole.job.optimizer.model_copy(update={"lr": 0}),
             "precision": whole.precision,
             # On a shared device the roles' overlap is part of what is measured.
             "max_staleness": min(whole.job.max_staleness, int(whole.shares_device)),

@@ -26,11 +26,14 @@ class Basis(NamedTuple):
     likely_error: float
 
 
+ROUGH = Basis("rough figures", ROUGH_ERROR)
+
+
 def basis(pool: Pool, side: Side) -> Basis:
     if correction := getattr(pool.calibration, side):
         return Basis("this cluster", correction.likely_error)
     if pool.device == "cpu" or (side, pool.engine) == ("generation", "embedded"):
-        return Basis("rough figures", ROUGH_ERROR)
+        return ROUGH
     if pool.gpu.name in MEASURED[side]:
         return Basis("published results", PUBLISHED_ERROR[side])
     return Basis("data sheet", DATA_SHEET_ERROR[side])

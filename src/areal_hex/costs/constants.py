@@ -73,7 +73,7 @@ CPU_GENERATION = replace(GENERATION, matrix_efficiency=0.5, tile_rows=1, sequenc
 CPU_TRAINING = replace(TRAINING, matrix_efficiency=0.5, layer_seconds=1e-3)
 NETWORK_EFFICIENCY = 0.8
 HOST_GB_PER_S = 5
-STAGING_PASSES = 2  # over a whole copy in host memory: one finds the changes, one checks the result
+STAGING_SLOWDOWN = 2  # finding, applying and checking the changes, over a plain copy
 
 # The changes' bytes over a whole copy's in bf16, by learning rate. Round figures.
-CHANGED_SHARE = {1e-6: 0.1, 2e-5: 0.5, 1e-3: 1}
+CHANGED_SHARE = {1e-6: 0.02, 2e-5: 0.2, 1e-3: 1}

@@ -58,8 +58,9 @@ class DecodeCost:
         return tokens * (self.prefill_token_seconds + mean_position * self.prefill_pair_seconds)
 
 
-def generation_precision(job: Job, precision: Precision) -> str:
-    return "fp8" if job.generation.fp8 else precision
+def generation_precision(job: Job, precision: Precision, engine: str) -> str:
+    """The embedded engine rounds its weights to FP8's values, but computes as without."""
+    return "fp8" if job.generation.fp8 and engine == "sglang" else precision
 
 
 def held_bytes(model: Architecture, precision: str) -> int:
@@ -114,11 +115,11 @@ def decode_cost(
         cached_token_seconds=math.hypot(read * gpu.factor.attention, pair),
         prefill_token_seconds=token + 2 * layers * active_parameters(model) / tp * gpu.matrix_flop,
         prefill_pair_seconds=pair,
-        swap_seconds=swap_seconds(pool, model.parameters * gpu.value_bytes / tp),
+        swap_seconds=swap_seconds(pool, held_bytes(model, precision) / tp),
     )
 
 
 def replica_cost(plan: Plan, replica: Generator) -> DecodeCost:
     pool = plan.cluster.pools[replica.pool]
-    precision = generation_precision(plan.job, plan.precision)
+    precision = generation_precision(plan.job, plan.precision, replica.engine)
     return decode_cost(plan.shape, pool, replica.engine, precision, replica.tp)

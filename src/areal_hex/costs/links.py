@@ -38,11 +38,11 @@ class Update(NamedTuple):
 def weight_update(
     job: Job, shape: Architecture, precision: Precision, source: Pool, network: float
 ) -> Update:
-    """Relays pass bytes on as they come, so only the slowest `network` on the way counts."""
+    """Weights go in pieces, so only the slowest step counts, and the slowest `network`."""
     size = shape.parameters * BYTES_PER_VALUE[precision]
     on_host = size / ((source.calibration.send_gb_per_s or constants.HOST_GB_PER_S) * GB)
     on_wire = transfer_seconds(size * changed_share(job, precision), network)
-    return Update(on_host, constants.STAGING_PASSES * on_host + on_wire)
+    return Update(on_host, max(constants.STAGING_SLOWDOWN * on_host, on_wire) - on_host)
 
 
 def swap_seconds(pool: Pool, size_bytes: float) -> float:

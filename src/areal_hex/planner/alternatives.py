@@ -84,7 +84,8 @@ def _plans(plan: Plan) -> Iterator[tuple[str, Plan | None]]:
 
     looser = max(2 * job.max_staleness, 1)
     yield f"max_staleness {looser}", at_least_as_fast(with_job(max_staleness=looser))
-    if not job.generation.fp8 and any(map(work.runs_fp8, work.pools.values())):
+    has_fp8 = any(pool.gpu.runs("sglang", "fp8") for pool in work.pools.values())
+    if has_fp8 and not job.generation.fp8:
         other = with_job(generation=job.generation.model_copy(update={"fp8": True}))
         if other and other.predicted.tokens_per_s > WORTH_FP8 * plan.predicted.tokens_per_s:
             yield "generation.fp8", other

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from areal_hex.costs.generation import decode_cost, generation_precision
+from areal_hex.costs.links import IN_NODE
 from areal_hex.planner.replicas import Kind, allowed_kinds, cache_tokens
 from areal_hex.planner.workload import Workload
 
@@ -85,6 +86,8 @@ class Generators:
         caches = {kind: cache_tokens(work, kind, taken_bytes) for kind in allowed_kinds(work)}
         self.caches = {kind: cache for kind, cache in caches.items() if cache >= work.context}
         self.kinds = list(self.caches)
+        # One figure for all trainers, so that a quicker snapshot can never lower a capacity.
+        self._snapshot = max(work.update(name, IN_NODE).hold for name in work.pools)
 
         # A stall waits for the longest response of all batches under way.
         self._longest = lengths.longest_of(work.job.batch.responses * (min(staleness, 64) + 1))
@@ -99,15 +102,15 @@ class Generators:
         own_prompt, position = lengths.prompt / group, lengths.mean_position
         spread = math.sqrt(lengths.mean((values / self._mean - 1) ** 2))
         alone = lengths.prompt + self._passes[:-1].clip(0, self._longest) * (staleness == 0)
-        precision = generation_precision(work.job, work.precision)
         for number, (kind, cache) in enumerate(self.caches.items()):
             pool, most = work.pools[kind.pool], _most_running(work, kind, cache, staleness)
-            cost = decode_cost(work.shape, pool, work.engine(pool), precision, kind.tp)
+            precision = generation_precision(work.job, work.precision, engine := work.engine(pool))
+            cost = decode_cost(work.shape, pool, engine, precision, kind.tp)
             prompts = cost.prefill_seconds(own_prompt, lengths.prompt / 2) / lengths.response
             full = np.geomspace(min(group, most), most, LOADS)[:, None]
             self._running[number], self._swap[number] = full, cost.swap_seconds
             self._pass[number] = cost.pass_seconds(full, full * position) + full * prompts
-            if work.engine(pool) == "sglang":  # responses join in a pass of their own
+            if engine == "sglang":  # responses join in a pass of their own
                 joining = -np.expm1(-full / lengths.response) * (1 - 1 / group)
                 self._pass[number] += joining * cost.pass_seconds(1, 0)
             if staleness:  # new weights void the cache of whatever is running
@@ -126,6 +129,11 @@ class Generators:
         )
         # Work comes in whole groups, so half of one is still queued when the gate closes.
         self._queued = (GATES > 0) * (group - 1) / 2 * self._mean / self._running * self._pass
+        self._left_to_wait = self._draining[..., -3:-2] - self._draining[..., :-2]
+        # A group is ready with its longest response.
+        of_group = np.diff(lengths.weights.cumsum() ** group, prepend=0)
+        beyond = values - self._passes[:-2, None]
+        self._unready, self._unready_passes = (beyond > 0) @ of_group, beyond.clip(0) @ of_group
 
     @property
     def peak_rates(self) -> np.ndarray:
@@ -139,10 +147,20 @@ class Generators:
             running = 1.1 * running + self._work.job.batch.responses_per_prompt
         return running.clip(1, self._running[:, -1, 0] + 1e-6).astype(int).tolist()
 
+    def _unhidden(self, early: float, full: np.ndarray) -> np.ndarray:
+        """Of `early` seconds of work on a lone batch, those left when its last group is ready."""
+        passes = full / self._pass
+        unready = self._unready_passes / (passes + self._tokens[:, -1])[..., None]
+        unready[:, :, 0] = self._unready
+        behind = (early * unready.clip(0, 1) - self._left_to_wait).max(-1)
+        since_first = (full - self._unready_passes[0] * self._pass).clip(0)
+        return np.maximum(behind, early - since_first - self._left_to_wait[..., 0]).clip(0)
+
     def capacity(self, step: float, held: Held) -> Capacity:
         """In steps of `step` seconds."""
         staleness, batch, gate = self._staleness, self._work.job.batch, np.arange(len(GATES))
-        lost = held.seconds + held.lag
+        early = self._work.early_share * max(held.seconds - self._snapshot, 0)
+        lost = held.seconds - early + held.lag
         span = step - self._swap - (0 if staleness else lost)
         most = (span - self._refill).clip(0)
         full = np.minimum(GATES * most + self._queued, most)
@@ -154,20 +172,24 @@ class Generators:
         grid = np.arange(len(self._passes))
         passes = full / self._pass + np.interp(index + part, grid, self._passes)
         tokens = self._running * (full / self._pass + drained(self._tokens))
-        # A response has `staleness` whole steps, and its last one until training begins.
+        # A response has `staleness` whole steps, and its last one until the trainer needs it.
         last = step - lost - self._swap - self._refill * drained(self._left) - full
+        if early and not staleness:
+            last -= self._unhidden(early, full)
         last_passes = np.interp(sum(_locate(self._draining, last)), grid, self._passes)
         last_passes += last.clip(-full, 0) / self._pass
         spare = staleness * passes + last_passes - self._needed
 
         # The highest load that is in time lies between two of those worked out.
         usable = (spare >= 0) & (most > 0)
-        usable &= step >= held.lag + self._swap  # a replica takes one version at a time
+        usable &= (
+            step >= held.snapshot + held.lag + self._swap
+        )  # a replica takes one version at a time
         usable[..., 0] &= self._running[..., 0] >= batch.responses_per_prompt
         if staleness:  # only a deadline closes the gate, so a run may drift to any later one
             tokens = np.minimum.accumulate(tokens[..., ::-1], -1)[..., ::-1]
         onward = np.zeros_like(spare)
-        crosses = usable[:, :-1] & (spare[:, 1:] < 0)
+        crosses = usable[:, :-1] & (spare[:, 1:] < 0) & (np.diff(tokens, axis=1) > 0)
         np.divide(spare[:, :-1], -np.diff(spare, axis=1), out=onward[:, :-1], where=crosses)
         tokens, running = (
             usable * (x + onward * np.diff(x, axis=1, append=0)) for x in (tokens, self._running)

@@ -10,7 +10,7 @@ from areal_hex.planner.pipelines import Pipeline
 from areal_hex.planner.prediction import time_step, write_up
 from areal_hex.planner.reach import evened
 from areal_hex.planner.refusal import does_not_fit
-from areal_hex.planner.replicas import allowed_kinds
+from areal_hex.planner.replicas import allowed_kinds, check_fp8
 from areal_hex.planner.search import FOREVER, THOROUGH, Search
 from areal_hex.planner.workload import Workload, describe
 from areal_hex.spec.cluster import Cluster
@@ -97,6 +97,7 @@ def make_plan(
 ) -> Plan:
     """`budget` caps dollars an hour. With `target` tokens a second, find the cheapest plan."""
     work, services = describe(job, cluster, shape), cluster.services.usd_per_hour
+    check_fp8(work)
     if method == "paper" and (budget or target):
         raise InputError("--method paper uses every GPU, so it takes no --budget or --target")
     if (budget or target) and (unpriced := cluster.unpriced):
@@ -111,7 +112,8 @@ def make_plan(
         return fastest_plan(work, (budget or math.inf) - services, target or 0)
 
     plan, engines = best_for(work), {pool.engine for pool in cluster.pools.values()}
-    if not plan and job.precision == "auto" and work.left_out and "sglang" not in engines:
+    needs_bf16 = "sglang" in engines or job.generation.fp8
+    if not plan and job.precision == "auto" and work.left_out and not needs_bf16:
         plan = best_for(describe(job, cluster, shape, "fp32"))
     least = plan.predicted.usd_per_hour if plan else 0
     if not plan:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from areal_hex.costs.basis import Side, basis
+from areal_hex.costs.basis import ROUGH, Side, basis
 from areal_hex.costs.hardware import GB
 from areal_hex.costs.lengths import lengths_of
 from areal_hex.costs.links import Update
@@ -66,7 +66,8 @@ def time_step(
     span = fewest(generators, beside)
     capacity = generators.capacity(span, beside)
     share, gate = capacity.share, int((counts @ capacity.share).argmax())
-    waiting = 0 if staleness else held + update.lag
+    early = 0 if shared else work.early_share * split.seconds
+    waiting = 0 if staleness else held - early + update.lag
     step, generation = span, (span - waiting) / (counts @ share)[gate]
     slots = generators.slots(capacity, gate)
     if shared:
@@ -149,6 +150,8 @@ def write_up(work: Workload, pipeline: Pipeline, replicas: Sequence[Kind], bound
         for side, parts in sides.items()
         for name in sorted({part.pool for part in parts})
     ]
+    if job.max_staleness and not job.generation.interruptible:
+        bases.append(ROUGH)
     weakest = max(bases, key=lambda found: found.likely_error)
     rate, hours = work.step_tokens / timing.step, job.steps * mean_step / 3600
     return Plan(

@@ -83,8 +83,8 @@ class Prober:
 
     def _least_held(self, branch: Branch) -> Held:
         pools = itertools.compress(self.work.pools, branch.reach.nodes)
-        update = min(self.work.update(name, branch.reach.slowest) for name in pools)
-        return Held(branch.low, *update)
+        holds, lags = zip(*(self.work.update(p, branch.reach.slowest) for p in pools), strict=True)
+        return Held(branch.low, min(holds), min(lags))
 
     def held(self, trainer: States, reach: Reach) -> Held:
         work, pipeline = self.work, pipeline_of(self.layouts, trainer, 0)

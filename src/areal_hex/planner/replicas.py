@@ -5,6 +5,8 @@ from typing import NamedTuple
 from areal_hex.costs.generation import generation_precision, held_bytes
 from areal_hex.costs.hardware import GB
 from areal_hex.planner.workload import SIZES, Workload
+from areal_hex.spec.errors import InputError
+from areal_hex.spec.fp8 import fp8_problem
 from areal_hex.spec.plan import generator_reserve_gb
 
 CPU_RESERVE_GB = 1
@@ -15,17 +17,33 @@ class Kind(NamedTuple):
     tp: int
 
 
-def allowed_kinds(work: Workload) -> list[Kind]:
+def _kinds(work: Workload) -> list[Kind]:
     pins = work.job.placement
     return [
         Kind(name, tp)
         for name, pool in work.pools.items()
-        if name in (pins.generator_pools or work.pools) and work.generates_on(pool)
+        if name in (pins.generator_pools or work.pools)
         for tp in (SIZES if work.engine(pool) == "sglang" else (1,))
         if tp <= pool.gpus_per_node
         and work.shape.generates_with(tp, pool.device)
         and pins.generator_tp in (None, tp)
     ]
+
+
+def _fp8_problem(work: Workload, kind: Kind) -> str | None:
+    pool = work.pools[kind.pool]
+    return fp8_problem(work.shape, pool, work.engine(pool), kind.tp)
+
+
+def allowed_kinds(work: Workload) -> list[Kind]:
+    return [k for k in _kinds(work) if not (work.job.generation.fp8 and _fp8_problem(work, k))]
+
+
+def check_fp8(work: Workload) -> None:
+    if (kinds := _kinds(work)) and not allowed_kinds(work):
+        problems = {kind.pool: _fp8_problem(work, kind) for kind in reversed(kinds)}
+        causes = "; ".join(f"on '{name}', {problems[name]}" for name in sorted(problems))
+        raise InputError(f"generation.fp8 runs on no generator here: {causes}. Set it to false")
 
 
 class ReplicaMemory(NamedTuple):
@@ -39,13 +57,21 @@ class ReplicaMemory(NamedTuple):
 
 def replica_memory(work: Workload, kind: Kind) -> ReplicaMemory:
     shape, pool = work.shape, work.pools[kind.pool]
-    weights = held_bytes(shape, generation_precision(work.job, work.precision)) / kind.tp
-    heads = max(shape.num_key_value_heads // kind.tp, 1)
-    per_token = 2 * shape.num_hidden_layers * heads * shape.head_dim * work.value_bytes
-    if pool.device == "cpu":  # the staged copy of the weights is in the same memory
-        return ReplicaMemory(2 * weights, CPU_RESERVE_GB * GB, per_token)
-    reserve = generator_reserve_gb(pool.gpu.memory_gb, shape, work.precision, kind.tp)
-    return ReplicaMemory(weights, reserve * GB, per_token)
+    engine, size = work.engine(pool), work.value_bytes
+    precision = generation_precision(work.job, work.precision, engine)
+    weights = held_bytes(shape, precision) / kind.tp
+    heads, key_size = max(shape.num_key_value_heads // kind.tp, 1), size
+    if engine == "embedded":
+        key_size = 4
+    per_token = shape.num_hidden_layers * heads * shape.head_dim * (key_size + size)
+    if pool.device == "cuda":
+        reserve = generator_reserve_gb(pool.gpu.memory_gb, shape, work.precision, kind.tp)
+        return ReplicaMemory(weights, reserve * GB, per_token)
+    # On a CPU the staged copy is in the same memory, and the embedded engine packs the next one.
+    live = weights
+    if engine == "embedded":
+        live = 2 * (weights + shape.tie_word_embeddings * shape.table_parameters * size)
+    return ReplicaMemory(weights + live, CPU_RESERVE_GB * GB, per_token)
 
 
 def cache_tokens(work: Workload, kind: Kind, taken_bytes: float = 0) -> int:

@@ -11,6 +11,7 @@ from areal_hex.spec.model import ModelShape
 from areal_hex.spec.plan import context_tokens
 
 SIZES = (1, 2, 4, 8)  # of groups that must share a node. Each divides the next
+GRADIENT_PASSES = 3  # forward and backward
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,12 @@ class Workload:
         fits_sglang = pool.device == "cuda" and pool.gpu.runs("sglang", self.precision)
         return pool.engine or ("sglang" if fits_sglang else "embedded")
 
-    def generates_on(self, pool: Pool) -> bool:
-        return not self.job.generation.fp8 or self.runs_fp8(pool)
-
-    def runs_fp8(self, pool: Pool) -> bool:
-        on_sglang = (pool.device, self.engine(pool)) == ("cuda", "sglang")
-        return on_sglang and pool.gpu.runs("sglang", "fp8")
+    @property
+    def early_share(self) -> float:
+        """Of the trainer's work, what needs only some of a batch's groups. In forward passes."""
+        minibatches, by_group = self.job.batch.minibatches, self.job.algorithm.advantages == "group"
+        proximal = 1 - 1 / minibatches
+        return (proximal + by_group * GRADIENT_PASSES / minibatches) / (proximal + GRADIENT_PASSES)
 
     def update(self, source: str, network: float) -> Update:
         return weight_update(self.job, self.shape, self.precision, self.pools[source], network)

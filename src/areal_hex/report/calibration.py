@@ -7,7 +7,7 @@ from areal_hex.report.terminal import print_table, say
 from areal_hex.spec.plan import Plan
 
 SPEEDS = {
-    "send": "gathering weights",
+    "send": "copying weights",
     "swap": "swapping weights",
     "in_node": "link within a node",
     "network": "network",

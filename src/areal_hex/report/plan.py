@@ -12,6 +12,7 @@ REMEDIES = {
     "staleness": ": steps wait for the longest responses; raise max_staleness",
     "reward": ": raise services.reward_workers",
 }
+AS_IF_INTERRUPTIBLE = ", as if generation.interruptible were true: `simulate` shows the difference"
 GUESSED_LENGTHS = ", if responses are half of max_new_tokens: set lengths.response_mean"
 
 
@@ -65,7 +66,7 @@ def _remark(plan: Plan, pool: Pool) -> str:
 def print_plan(plan: Plan) -> None:
     predicted, job, pools, trainer = plan.predicted, plan.job, plan.cluster.pools, plan.trainer
     size = f"{plan.shape.parameters / 1e9:.3g}B parameters in {plan.precision}"
-    say(f"{job.model}: {size}", style="bold")
+    say(f"{job.model}: {size}{', generating in FP8' * job.generation.fp8}", style="bold")
     print_table(("role", "pool/node/gpu", "layout", "GB a GPU"), _rows(plan))
     devices = {device for part in plan.parts for device in part.devices}
     used, step = Counter(node_of(device).pool for device in devices), predicted.step_seconds
@@ -98,6 +99,7 @@ def print_plan(plan: Plan) -> None:
         f"${predicted.run_usd:,.2f}",
         "Basis": f"predicted from {predicted.basis.replace('data sheet', 'data sheets')}; "
         f"likely error ±{predicted.likely_error:.0%}"
+        + (AS_IF_INTERRUPTIBLE if job.max_staleness and not job.generation.interruptible else "")
         + ("" if job.lengths.response_mean else GUESSED_LENGTHS),
     }
     say()

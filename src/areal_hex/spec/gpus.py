@@ -30,10 +30,12 @@ class Gpu(Section):
 
         SGLang's GPU kernels are 16-bit. It starts on compute capability 7.5, but below 8.0, where
         bf16 begins, it turns the weights into float16, and they no longer equal the trainer's.
+        It reloads FP8 weights in place only on NVIDIA cards that compute in FP8.
         """
         if precision == "fp32":
             return engine != "sglang"
-        return self.bf16 and (precision != "fp8" or self.fp8_tflops is not None)
+        has_fp8 = self.fp8_tflops is not None and self.vendor == "nvidia"
+        return self.bf16 and (precision != "fp8" or has_fp8)
 
 
 def _sheet(
