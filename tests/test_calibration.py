@@ -13,7 +13,6 @@ from areal_hex.calibration.evidence import Speed
 from areal_hex.calibration.trials import STEP_SECONDS, trial_plans
 from areal_hex.cli.main import main
 from areal_hex.controller.stopwatch import Stopwatch
-from areal_hex.costs.constants import STAGING_SLOWDOWN
 from areal_hex.costs.generation import decode_cost
 from areal_hex.costs.links import transfer_seconds
 from areal_hex.costs.steps import TrainerCost
@@ -98,7 +97,7 @@ def write_run(path, plan, truth, lengths):
     trainer = TrainerCost(plan.model_copy(update={"cluster": truth}))
     cost = decode_cost(plan.shape, truth.pools["b"], plan.generators[0].engine, "bf16", 1)
     wire = 1 / transfer_seconds(1e9, truth.pool_gb_per_s("a", "b"))
-    update, prompts = STAGING_SLOWDOWN * size / 2e9 + size / 4e9, PROMPT * plan.job.batch.prompts
+    update, prompts = 2 * size / 2e9 + size / 4e9, PROMPT * plan.job.batch.prompts
     steps, timings = [], []
     for version, length in enumerate(lengths):
         cached, tokens = count * (PROMPT + np.arange(length)), count * length

@@ -241,14 +241,14 @@ def test_weights_travel_beside_the_step_unless_it_must_wait_for_them():
         cluster = {"between_pools_gb_per_s": link}
         return plan_of(SMALL, PAIR, cluster=cluster, optimizer={"lr": lr}, **job).predicted
 
-    fast, slow = predicted(50, max_staleness=0), predicted(0.1, max_staleness=0)
+    fast, slow = predicted(50, max_staleness=0), predicted(0.05, max_staleness=0)
     later = slow.weight_lag_seconds - fast.weight_lag_seconds
     assert slow.weight_seconds == fast.weight_seconds and later > 2
     assert slow.step_seconds - fast.step_seconds == pytest.approx(later, rel=1e-3)
-    assert predicted(0.1).step_seconds == pytest.approx(predicted(50).step_seconds, rel=1e-3)
-    crawling = predicted(0.001)
+    assert predicted(0.05).step_seconds == pytest.approx(predicted(50).step_seconds, rel=1e-3)
+    crawling = predicted(0.0001)
     assert crawling.step_seconds > crawling.weight_lag_seconds > 10 * fast.step_seconds
-    assert predicted(0.001, lr=1e-6).weight_lag_seconds < crawling.weight_lag_seconds / 2
+    assert predicted(0.0001, lr=1e-6).weight_lag_seconds < crawling.weight_lag_seconds / 2
 
 
 def test_early_work_shortens_a_synchronous_step_but_not_the_trainers_own():
@@ -309,13 +309,13 @@ def test_a_node_behind_a_slow_link_is_left_out():
     plan = plan_of(
         SMALL,
         {"p": pool | {"slurm": {"nodes": list("abcd")}}},
-        cluster={"links": [{"between": ["p/1", "p"], "gb_per_s": 0.001}]},
+        cluster={"links": [{"between": ["p/1", "p"], "gb_per_s": 0.0001}]},
     )
     assert {node_of(d).number for part in plan.parts for d in part.devices} <= {0, 2, 3}
 
 
 def test_a_fast_pair_of_nodes_is_used_alone():
-    pool = {"gpu": "h100", "nodes": 4, "gpus_per_node": 1, "network_gb_per_s": 0.001}
+    pool = {"gpu": "h100", "nodes": 4, "gpus_per_node": 1, "network_gb_per_s": 0.0001}
     plan = plan_of(
         SMALL,
         {"p": pool | {"slurm": {"nodes": list("abcd")}}},
@@ -329,7 +329,7 @@ def test_links_between_pools_and_nodes_are_explained():
         "a": {"gpu": "h100", "nodes": 2, "gpus_per_node": 1, "slurm": {"nodes": ["x", "y"]}},
         "b": {"gpu": "h20", "gpus_per_node": 2},
     }
-    links = [{"between": ["a", "b"], "gb_per_s": 10}, {"between": ["a/0", "b"], "gb_per_s": 0.001}]
+    links = [{"between": ["a", "b"], "gb_per_s": 10}, {"between": ["a/0", "b"], "gb_per_s": 0.0001}]
     plan = plan_of(SMALL, pools, cluster={"links": links})
     assert Node("a", 0) not in {node_of(d) for part in plan.parts for d in part.devices}
     assert all(other.tokens_per_s > 0 for other in alternatives(plan))

@@ -1,7 +1,6 @@
 """What a run measured, each time beside the cost model's prediction for the same work."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from statistics import fmean, median
@@ -11,11 +10,11 @@ import numpy as np
 from msgspec import Struct
 
 from areal_hex.costs.basis import Side
-from areal_hex.costs.constants import NETWORK_EFFICIENCY, STAGING_SLOWDOWN
+from areal_hex.costs.constants import NETWORK_EFFICIENCY
 from areal_hex.costs.generation import generation_precision, held_bytes, replica_cost
 from areal_hex.costs.hardware import GB
 from areal_hex.costs.lengths import Lengths
-from areal_hex.costs.links import changed_share
+from areal_hex.costs.links import IN_NODE, carrying_seconds
 from areal_hex.costs.steps import TrainerCost
 from areal_hex.spec.cluster import Cluster
 from areal_hex.spec.errors import InputError
@@ -26,7 +25,7 @@ from areal_hex.spec.run import RunFolder
 
 LAST_STEPS = 12
 SMALLEST_BYTES = 4e6  # below this, moving the weights shows only latency
-WIRE_BOUND = 0.7  # an update that spends this much on the wire hides what the hosts did
+LEAST_HOST_SHARE = 0.05
 
 
 class Times(NamedTuple):
@@ -123,15 +122,16 @@ class Evidence:
             swapped = held_bytes(plan.shape, precision) / replica.tp
             yield Speed("swap", (replica.pool,), swapped / GB / timing.swap_seconds)
         # Only a generator that got enough bytes straight from the trainer has timed the link.
-        wire = median([t.link_gb_per_s for t in updates if t.link_gb_per_s] or [math.inf])
+        timed = [t.link_gb_per_s / NETWORK_EFFICIENCY for t in updates if t.link_gb_per_s]
+        if timed and (link := self._link_crossed()):
+            yield Speed(*link, median(timed))
+        # `weight_update`, solved for the host's part.
         staging = median(t.update_seconds - t.swap_seconds for t in updates)
-        one_node = len({node_of(device) for part in plan.parts for device in part.devices}) == 1
-        on_wire = size * changed_share(plan.job, plan.precision) / GB / wire
-        if one_node or on_wire < WIRE_BOUND * staging:
-            for pool in {stage.pool for stage in plan.trainer.stages}:
-                yield Speed("send", (pool,), STAGING_SLOWDOWN * size / GB / staging)
-        if wire < math.inf and (link := self._link_crossed()):
-            yield Speed(link[0], link[1], wire / NETWORK_EFFICIENCY)
+        network = median(timed or [IN_NODE])
+        beyond = staging - carrying_seconds(plan.job, plan.shape, plan.precision, network)
+        on_host = max(min(staging / 2, beyond), LEAST_HOST_SHARE * staging)
+        for pool in {stage.pool for stage in plan.trainer.stages}:
+            yield Speed("send", (pool,), size / GB / on_host)
 
     def _link_crossed(self) -> tuple[str, tuple[str, ...]] | None:
         """The one kind of link that the weights took, if it is what the cluster file describes."""

@@ -73,7 +73,8 @@ CPU_GENERATION = replace(GENERATION, matrix_efficiency=0.5, tile_rows=1, sequenc
 CPU_TRAINING = replace(TRAINING, matrix_efficiency=0.5, layer_seconds=1e-3)
 NETWORK_EFFICIENCY = 0.8
 HOST_GB_PER_S = 5
-STAGING_SLOWDOWN = 2  # finding, applying and checking the changes, over a plain copy
+CHANGES_PER_S = 2e8
+FASTEST_TCP_GB_PER_S = 5
 
-# The changes' bytes over a whole copy's in bf16, by learning rate. Round figures.
-CHANGED_SHARE = {1e-6: 0.02, 2e-5: 0.2, 1e-3: 1}
+# By learning rate: the share of bf16 values that a step changes, and their bytes over a copy's.
+CHANGES = {1e-6: (0.019, 0.011), 2e-5: (0.2, 0.08), 1e-4: (0.53, 0.18), 1e-2: (1, 1)}

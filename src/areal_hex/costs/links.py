@@ -18,14 +18,19 @@ def transfer_seconds(size_bytes: float, gb_per_s: float) -> float:
     return size_bytes / (gb_per_s * GB * constants.NETWORK_EFFICIENCY)
 
 
-def changed_share(job: Job, precision: Precision) -> float:
-    """The bytes of a step's changes, over those of a whole copy."""
-    if not job.optimizer.lr:
-        return 0
+def carrying_seconds(job: Job, shape: Architecture, precision: Precision, network: float) -> float:
+    """A step's changes cross `network` and are applied, or the whole copy if that is quicker.
+
+    Both go in pieces that are relayed as they come, so only the slowest part of the way counts.
+    """
+    speed = min(network, constants.FASTEST_TCP_GB_PER_S)
+    whole = transfer_seconds(shape.parameters * BYTES_PER_VALUE[precision], speed)
     if precision == "fp32":
-        return 1
-    rates, shares = np.log(list(constants.CHANGED_SHARE.items())).T
-    return math.exp(np.interp(math.log(job.optimizer.lr), rates, shares))
+        return whole
+    rates, shares = np.log(list(constants.CHANGES)), np.log(list(constants.CHANGES.values()))
+    rate = math.log(job.optimizer.lr or 1e-12)
+    changed, sent = (math.exp(np.interp(rate, rates, column)) for column in shares.T)
+    return min(whole, max(sent * whole, changed * shape.parameters / constants.CHANGES_PER_S))
 
 
 class Update(NamedTuple):
@@ -38,11 +43,10 @@ class Update(NamedTuple):
 def weight_update(
     job: Job, shape: Architecture, precision: Precision, source: Pool, network: float
 ) -> Update:
-    """Weights go in pieces, so only the slowest step counts, and the slowest `network`."""
+    """Carrying begins with the snapshot. Checking what came takes as long as the snapshot did."""
     size = shape.parameters * BYTES_PER_VALUE[precision]
     on_host = size / ((source.calibration.send_gb_per_s or constants.HOST_GB_PER_S) * GB)
-    on_wire = transfer_seconds(size * changed_share(job, precision), network)
-    return Update(on_host, max(constants.STAGING_SLOWDOWN * on_host, on_wire) - on_host)
+    return Update(on_host, max(on_host, carrying_seconds(job, shape, precision, network)))
 
 
 def swap_seconds(pool: Pool, size_bytes: float) -> float:
