@@ -12,7 +12,7 @@ import psutil
 import torch
 from tiny import load_reference, reference_logprobs
 
-from areal_hex.generator import sglang_engine
+from areal_hex.generator import decoder, sglang_engine
 from areal_hex.generator.embedded import EmbeddedEngine
 from areal_hex.generator.engine import NOT_BEGUN
 from areal_hex.spec.errors import RunError
@@ -127,6 +127,8 @@ async def cached_prompt_tokens(engine, prompt):
 
 async def main(run, device):
     replica, settings = run.plan.generators[0], run.plan.job.generation
+    if run.config.model_type in ("qwen2", "qwen3"):  # a GPU's way, short of the capture
+        decoder.has_fixed_addresses = lambda _: True
     kind = EmbeddedEngine if replica.engine == "embedded" else sglang_engine.SglangEngine
     engine, models = kind(run, replica, device, 0), [load_reference(run.model) for _ in range(2)]
     torch.manual_seed(0)
@@ -134,6 +136,7 @@ async def main(run, device):
         parameter.data = (parameter * (1 + 0.3 * torch.randn_like(parameter))).bfloat16().float()
     await engine.start()
     working = asyncio.create_task(engine.run())
+    working.add_done_callback(lambda _: (working.print_stack(), os._exit(1)))
 
     def start(count):
         return [(p, task) for p in PROMPTS for task in begin(engine, p, [NOT_BEGUN] * count)[1]]
@@ -179,7 +182,6 @@ async def main(run, device):
         mapped = [m.path for p in psutil.Process().children(True) for m in p.memory_maps()]
         found["left_behind"] = [Path(m).exists() for m in mapped if m.startswith("/dev/shm/sgl")]
         found["skipped_tensor"] = await refusal(offer(engine, models[0], 3))
-    assert not working.done()
     (run.path / "found.json").write_text(json.dumps(found))
 
 

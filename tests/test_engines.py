@@ -50,7 +50,8 @@ def test_responses_survive_new_weights_with_true_logprobs(
         placement={"generator_tp": tp},
     )
     # Fewer places than requests, so that some join while others run.
-    replica = plan.generators[0].model_copy(update={"max_running": 8, "kv_tokens": 4096})
+    cache = 448 if engine == "embedded" else 4096  # and too little, so that some are evicted
+    replica = plan.generators[0].model_copy(update={"max_running": 8, "kv_tokens": cache})
     run = RunFolder(tmp_path)
     run.plan_file.write_text(plan.model_copy(update={"generators": (replica,)}).to_json())
     write_record(run.info_file, RunInfo(model_folder="", stop_tokens=STOP_TOKENS))

@@ -1,115 +1,165 @@
 """Continuous batching: responses join and leave the running batch at every token."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import bisect
+import math
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 
-from areal_hex.generator.decoder import Decoder, Piece
+from areal_hex.generator.cache import Feed, Run, pages_for
+from areal_hex.generator.decoder import Decoder
 from areal_hex.generator.draft import Draft
+from areal_hex.generator.sampler import sample
 from areal_hex.spec.errors import RunError
-from areal_hex.spec.job import Generation
 from areal_hex.wire.messages import Response
 
-PREFILL_TOKENS = 2048
+PREFILL_TOKENS = 1024  # in a pass
+FEED_TOKENS = 128  # in a piece of it, whose attention leaves out all later pieces
 
 
-@dataclass
-class Request:
-    """The requests of a group hold the same `prompt` list, which is how they are recognised."""
+@dataclass(eq=False)
+class Prompt:
+    """What a group's requests share."""
 
     group: int
-    prompt: list[int]
     deadline: int
+    tokens: list[int]
+    pages: "array[int]" = field(default_factory=lambda: array("q"))
+
+    def run(self) -> Run:
+        return Run(self.pages, len(self.tokens))
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: Prompt
     draft: Draft
     finish: Callable[[Response], object]
+    pages: "array[int]" = field(default_factory=lambda: array("q"))
 
-    @property
-    def position(self) -> int:
-        """Where the newest token stands. All before it are in the cache."""
-        return len(self.prompt) + len(self.draft.tokens) - 1
+    def urgency(self) -> tuple[int, int]:
+        return self.prompt.deadline, self.prompt.group
+
+    def newest(self) -> Feed:
+        """All before this token is in the cache."""
+        if tokens := self.draft.tokens:
+            return Feed([tokens[-1]], [self.prompt.run(), Run(self.pages, len(tokens))])
+        return Feed(self.prompt.tokens[-1:], [self.prompt.run()])
+
+
+def _feeds(before: list[Run], pages: "array[int]", tokens: list[int]) -> Iterator[Feed]:
+    for start in range(0, len(tokens), FEED_TOKENS):
+        piece = tokens[start : start + FEED_TOKENS]
+        yield Feed(piece, [*before, Run(pages, start + len(piece))])
 
 
 class Batcher:
-    """A running request's place in the list is its slot in the cache."""
+    """Both lists of requests have the most urgent first, and so keep a group together."""
 
     def __init__(
-        self,
-        decoder: Decoder,
-        slots: int,
-        settings: Generation,
-        random: torch.Generator,
+        self, decoder: Decoder, most_running: int, temperature: float, random: torch.Generator
     ) -> None:
-        self.waiting: list[Request] = []
-        self.running: list[Request] = []
         self.passes = 0
-        self._decoder, self._slots, self._settings = decoder, slots, settings
-        self._random = random
+        self._decoder, self._cache, self._most_running = decoder, decoder.cache, most_running
+        self._temperature, self._random = temperature, random
+        self._waiting: list[Request] = []
+        self._running: list[Request] = []
+        self._cached: set[Prompt] = set()
         self._version = -1
 
-    def restart(self, version: int) -> None:
-        """New weights void the cache, so running requests go back to the head of the queue."""
-        self._version = version
-        self.waiting[:0] = self.running
-        self.running.clear()
+    def add(self, requests: list[Request]) -> None:
+        self._waiting = sorted(self._waiting + requests, key=Request.urgency)
 
-    @torch.inference_mode()
     def recall(self, group: int) -> None:
-        for request in self.waiting + self.running:
-            if request.group == group:
-                request.finish(request.draft.response(recalled=True))
-        self.waiting = [request for request in self.waiting if request.group != group]
-        for slot in reversed(range(len(self.running))):
-            if self.running[slot].group == group:
-                self._free(slot)
+        for requests in (self._waiting, self._running):
+            for request in [r for r in requests if r.prompt.group == group]:
+                self._hand_in(request, requests)
 
-    def _free(self, slot: int) -> None:
-        last = self.running.pop()
-        if slot < len(self.running):  # the last one fills the gap, so decoding skips no slot
-            self.running[slot] = last
-            self._decoder.move(len(self.running), slot, last.position)
+    def restart(self, version: int) -> None:
+        """New weights void the cache, so running requests go back to the queue."""
+        self._version = version
+        while self._running:
+            self._evict()
+        self._drop_idle_prompts()
 
     @torch.inference_mode()
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Returns whether there was anything to do."""
+        if not (self._waiting or self._running):
+            return False
         self.passes += 1
-        if self.waiting and len(self.running) < self._slots:
-            self._admit()
-        else:
-            self._decode()
+        if not self._admit():
+            self._make_room()
+            if self._running:
+                self._decode()
+        return True
 
-    def _admit(self) -> None:
-        holders = {id(request.prompt): slot for slot, request in enumerate(self.running)}
-        pieces, total = [], 0
-        self.waiting.sort(key=lambda request: request.deadline)
-        while self.waiting and len(self.running) < self._slots and total < PREFILL_TOKENS:
-            request, slot = self.waiting.pop(0), len(self.running)
-            source = holders.setdefault(id(request.prompt), slot)
-            start = 0 if source == slot else len(request.prompt) - 1
-            pieces.append(
-                Piece(slot, source, start, [*request.prompt, *request.draft.tokens][start:-1])
-            )
-            total += len(pieces[-1].tokens)
-            self.running.append(request)
-        self._decoder.prefill(pieces)
+    def _hand_in(self, request: Request, requests: list[Request]) -> None:
+        requests.remove(request)
+        self._cache.release(request.pages)
+        request.finish(request.draft.response(recalled=True))
 
-    def _sample(self, logits: torch.Tensor) -> tuple[list[int], list[float]]:
-        """Inverts the distribution: one random number a row, where multinomial draws one a word."""
-        logprobs = logits.div_(self._settings.temperature).log_softmax(-1)
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        total = cumulative[:, -1:]
-        if not total.isfinite().all():
-            raise RunError(f"weights version {self._version} gives logits that are not finite")
-        draws = torch.empty_like(total).uniform_(generator=self._random)
-        tokens = torch.searchsorted(cumulative, (1 - draws) * total)
-        return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+    def _evict(self) -> None:
+        request = self._running.pop()
+        self._cache.release(request.pages)
+        bisect.insort_left(self._waiting, request, key=Request.urgency)
+
+    def _drop_idle_prompts(self) -> None:
+        in_use = {request.prompt for request in self._running}
+        for prompt in self._cached - in_use:
+            self._cache.release(prompt.pages)
+        self._cached = in_use
+
+    def _make_room(self) -> None:
+        """For each running request's newest token."""
+        self._drop_idle_prompts()
+        while self._cache.free_pages < sum(
+            pages_for(len(request.draft.tokens)) - len(request.pages) for request in self._running
+        ):
+            self._evict()
+            self._drop_idle_prompts()
+        for request in self._running:
+            self._cache.grow(request.pages, len(request.draft.tokens))
+
+    def _admit(self) -> bool:
+        feeds: list[Feed] = []
+        while self._waiting and len(self._running) < self._most_running:
+            request = self._waiting[0]
+            prompt, tokens = request.prompt, request.draft.tokens.tolist()
+            needed = pages_for(len(prompt.tokens)) - len(prompt.pages) + pages_for(len(tokens))
+            # With a page in hand for each running request, the newcomer is not evicted at once.
+            if needed + len(self._running) >= self._cache.free_pages:
+                break
+            if prompt not in self._cached:
+                self._cached.add(prompt)
+                self._cache.grow(prompt.pages, len(prompt.tokens))
+                feeds += _feeds([], prompt.pages, prompt.tokens)
+            self._cache.grow(request.pages, len(tokens))
+            feeds += _feeds([prompt.run()], request.pages, tokens[:-1])
+            bisect.insort(self._running, self._waiting.pop(0), key=Request.urgency)
+            if sum(len(feed.tokens) for feed in feeds) >= PREFILL_TOKENS - FEED_TOKENS:
+                break  # so that a recall or a swap gets its turn
+        passes: dict[int, list[Feed]] = {}
+        start = 0
+        for feed in feeds:
+            passes.setdefault(start // PREFILL_TOKENS, []).append(feed)
+            start += len(feed.tokens)
+        for some in passes.values():
+            self._decoder.prefill(some)
+        return bool(feeds)
 
     def _decode(self) -> None:
-        running = self.running
-        newest = [(request.draft.tokens or request.prompt)[-1] for request in running]
-        tokens, logprobs = self._sample(self._decoder.decode(newest, [r.position for r in running]))
-        for slot in reversed(range(len(running))):
-            request = running[slot]
-            request.draft.extend([tokens[slot]], [logprobs[slot]], self._version)
+        # A group's first tokens come from one row.
+        sources = [r if r.draft.tokens else r.prompt for r in self._running]
+        feeds = {source: r.newest() for source, r in zip(sources, self._running, strict=True)}
+        rows = {source: row for row, source in enumerate(feeds)}
+        probabilities = self._decoder.decode(list(feeds.values()), self._temperature)
+        tokens, logprobs = sample(probabilities, [rows[s] for s in sources], self._random)
+        if not math.isfinite(sum(logprobs)):
+            raise RunError(f"weights version {self._version} gives logits that are not finite")
+        for request, token, logprob in list(zip(self._running, tokens, logprobs, strict=True)):
+            request.draft.extend([token], [logprob], self._version)
             if not request.draft.room:
-                request.finish(request.draft.response(recalled=False))
-                self._free(slot)
+                self._hand_in(request, self._running)

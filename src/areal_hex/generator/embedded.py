@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from areal_hex.generator.batcher import Batcher, Request
+from areal_hex.generator.batcher import Batcher, Prompt, Request
 from areal_hex.generator.decoder import Decoder
 from areal_hex.generator.draft import Draft
 from areal_hex.spec.plan import Generator
@@ -20,18 +20,18 @@ from areal_hex.wire.messages import Response
 class EmbeddedEngine:
     def __init__(self, run: RunFolder, replica: Generator, device: torch.device, seed: int) -> None:
         plan, shapes = run.plan, run.config.tensors()
-        self._limits = plan.job.generation.max_new_tokens, run.info.stop_tokens
-        self.staged, self._live = (
-            FlatWeights(
-                shapes, torch.empty(size_of(shapes), dtype=DTYPES[plan.precision], device=d)
+        self._limits = plan.job.generation.max_new_tokens, set(run.info.stop_tokens)
+        buffer = torch.empty(size_of(shapes), dtype=DTYPES[plan.precision])
+        if device.type == "cuda":  # torch's own pinned memory comes in powers of two
+            torch.cuda.check_error(
+                torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)
             )
-            for d in ("cpu", device)
-        )
+        self.staged = FlatWeights(shapes, buffer)
+        decoder = Decoder(run.config, plan, replica, device)
+        self._weights = decoder.weights
+        random = torch.Generator(device).manual_seed(seed)
         self._batcher = Batcher(
-            Decoder(run.config, self._live, replica.max_running, plan.context_tokens),
-            replica.max_running,
-            plan.job.generation,
-            torch.Generator(device).manual_seed(seed),
+            decoder, replica.max_running, plan.job.generation.temperature, random
         )
         # One thread takes both decoding steps and swaps, so a swap falls between two tokens.
         self._thread = ThreadPoolExecutor(1)
@@ -43,13 +43,8 @@ class EmbeddedEngine:
     async def run(self) -> None:
         while await self._has_work.wait():
             self._has_work.clear()
-            while await asyncio.wrap_future(self._thread.submit(self._step)):
+            while await asyncio.wrap_future(self._thread.submit(self._batcher.step)):
                 pass
-
-    def _step(self) -> bool:
-        if busy := bool(self._batcher.waiting or self._batcher.running):
-            self._batcher.step()
-        return busy
 
     def generate(
         self, group: int, prompt: list[int], deadline: int, begun: Sequence[Response]
@@ -60,11 +55,12 @@ class EmbeddedEngine:
         def finish(result: asyncio.Future[Response], response: Response) -> None:
             loop.call_soon_threadsafe(result.set_result, response)
 
+        shared = Prompt(group, deadline, prompt)
         requests = [
-            Request(group, prompt, deadline, Draft(b, *self._limits), functools.partial(finish, r))
+            Request(shared, Draft(b, *self._limits), functools.partial(finish, r))
             for b, r in zip(begun, results, strict=True)
         ]
-        self._thread.submit(lambda: self._batcher.waiting.extend(requests))
+        self._thread.submit(self._batcher.add, requests)
         self._has_work.set()
         return results
 
@@ -72,12 +68,13 @@ class EmbeddedEngine:
         self._thread.submit(self._batcher.recall, group)
 
     async def swap(self, version: int, digests: dict[str, int]) -> float:
-        return await asyncio.wrap_future(self._thread.submit(self._swap, version, digests))
+        await asyncio.to_thread(self.staged.verify, digests)
+        await asyncio.to_thread(self._weights.prepare, self.staged)
+        return await asyncio.wrap_future(self._thread.submit(self._swap, version))
 
-    def _swap(self, version: int, digests: dict[str, int]) -> float:
+    def _swap(self, version: int) -> float:
         began = time.monotonic()
-        self._live.buffer.copy_(self.staged.buffer)
-        self._live.verify(digests)
+        self._weights.swap()
         self._batcher.restart(version)
         return time.monotonic() - began
 
