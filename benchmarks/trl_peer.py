@@ -1,6 +1,6 @@
 """Train with TRL's GRPOTrainer under one setting, and write each step's end time and tokens.
 
-Usage: trl_peer.py JOB.json SETTING.json OUT.json
+Usage: trl_peer.py JOB SETTING SECONDS OUT_FILE, the first three as JSON
 """
 
 import json
@@ -12,35 +12,38 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from reward import score
+from shapes import timed_enough
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 
 class Steps(TrainerCallback):
-    def __init__(self):
-        self.tokens = 0
-        self.steps = []
-
-    def reward(self, completions, completion_ids, **_):
-        self.tokens += sum(map(len, completion_ids))
-        return [score(completion[0]["content"]) for completion in completions]
+    def __init__(self, seconds):
+        self.seconds, self.steps = seconds, []
 
     def on_train_begin(self, *_, **__):
-        self.on_step_end()
+        self.began = time.time()
 
-    def on_step_end(self, *_, **__):
-        self.steps.append({"time": time.time(), "response_tokens": self.tokens})
-        self.tokens = 0
+    def reward(self, completions, completion_ids, **_):
+        self.generated, self.tokens = time.time(), sum(map(len, completion_ids))
+        return [score(completion[0]["content"]) for completion in completions]
+
+    def on_step_end(self, args, state, control, **_):
+        now = time.time()
+        phases = {"generating": self.generated - self.began, "training": now - self.generated}
+        self.steps.append({"time": now, "response_tokens": self.tokens, **phases})
+        self.began = now
+        control.should_training_stop = not self.seconds or timed_enough(self.steps, self.seconds)
 
 
 def main():
-    job, setting = (json.loads(Path(path).read_text()) for path in sys.argv[1:3])
+    job, setting, seconds = map(json.loads, sys.argv[1:4])
     group = job["batch"]["responses_per_prompt"]
     responses = job["batch"]["prompts"] * group
     lines = Path(job["data"]["train"]).read_text().splitlines()
     prompts = [[{"role": "user", "content": json.loads(line)["prompt"]}] for line in lines]
     bf16 = job["precision"] == "bf16"
-    steps = Steps()
+    steps = Steps(seconds)
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
@@ -64,7 +67,7 @@ def main():
             train_dataset=Dataset.from_dict({"prompt": prompts}),
             callbacks=[steps],
         ).train()
-    Path(sys.argv[3]).write_text(json.dumps(steps.steps))
+    Path(sys.argv[4]).write_text(json.dumps(steps.steps))
 
 
 if __name__ == "__main__":
