@@ -25,7 +25,11 @@ from areal_hex.weights.flat import DTYPES
 
 # TRL gets the allocator settings that we give ourselves, which help it too.
 ALLOCATOR = {key: value for key, value in CPU_TUNING.items() if key.startswith("MALLOC")}
-GENERATING = [{}, {"cache_implementation": "static"}, {"use_transformers_continuous_batching": True}]
+GENERATING = [
+    {},
+    {"cache_implementation": "static"},
+    {"use_transformers_continuous_batching": True},
+]
 TRAINING = [{"per_device_train_batch_size": size} for size in (1, 4, 16)]
 
 

@@ -53,9 +53,7 @@ def _made_up_question(random):
 def _prompts(name, data):
     draw = random.Random(0)
     if name == "long-tail":  # most answers are one line, and some run on
-        return [
-            f"Is {draw.randint(2, 99)} {draw.choice(THINGS)} a lot?" for _ in range(PROMPTS)
-        ]
+        return [f"Is {draw.randint(2, 99)} {draw.choice(THINGS)} a lot?" for _ in range(PROMPTS)]
     if data:
         questions = [row.prompt for _, row in read_rows(data, needs_answer=False)]
     else:

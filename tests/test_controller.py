@@ -1,5 +1,6 @@
 """Rules 1, 2, 3 and 7: the real controller against workers that act in a random order."""
 
+import math
 import random
 from array import array
 from collections import Counter, deque
@@ -11,7 +12,6 @@ from hypothesis import strategies as st
 from areal_hex.controller.epochs import row_and_epoch
 from areal_hex.controller.ledger import Ledger
 from areal_hex.controller.machine import BeginCheckpoint, CommitCheckpoint, Controller, End, Send
-from areal_hex.controller.pacer import Pacer
 from areal_hex.controller.router import Replica, Router
 from areal_hex.controller.watchdog import Watchdog
 from areal_hex.spec.errors import RunError
@@ -32,7 +32,10 @@ class World:
 
     def restart(self):
         state, self.history = self.saved[0], list(self.saved[1])
-        replicas = {name: Replica(1, self.random.randint(1, 12)) for name in self.names}
+        replicas = {
+            name: Replica(1, self.random.randint(1, 12), lambda running: running / 100)
+            for name in self.names
+        }
         router = Router(replicas, self.job.batch.responses_per_prompt, 30)
         self.controller = Controller(
             self.job,
@@ -40,46 +43,71 @@ class World:
             self.rows,
             lambda row: bytes([row] * 4),
             state,
-            Pacer(self.job.max_staleness),
+            early_tokens=4,
         )
         self.inboxes = {role: deque() for role in (*self.names, m.TRAINER, m.REWARD)}
         self.outboxes = {role: deque([m.Hello()]) for role in self.inboxes}
         self.pace = {role: 10 ** self.random.uniform(-2, 0) for role in self.inboxes}
         self.versions = {m.TRAINER: state.version}
         self.running, self.sent, self.batch, self.ending = [], {}, [], None
+        self.saving = None
 
     def step(self):
         moves = [(self.pace[role], self.read, role) for role, box in self.inboxes.items() if box]
         moves += [
             (self.pace[role], self.report, role) for role, box in self.outboxes.items() if box
         ]
+        moves += [(0.05, self.finish_saving, self.saving)] if self.saving else []
         moves += [(self.pace[r["on"]] * r["pace"], self.sample, r) for r in self.running]
         assert moves, f"stalled, waiting for {self.controller.waiting_for()}"
         ((_, move, argument),) = self.random.choices(moves, [weight for weight, *_ in moves])
         move(argument)
+        if self.random.random() < 0.2:
+            self.controller.tick(len(self.sent), 1)
+            self.apply()
+
+    def finish_saving(self, _):
+        self.saving = None
+        self.outboxes[m.TRAINER].append(m.Saved())
+
+    def hand_in(self, response, unfinished):
+        self.running.remove(response)
+        tokens = array("i", [len(self.sent)] * len(response["versions"])).tobytes()
+        spans = list(Counter(response["versions"]).items())
+        self.sent[tokens] = m.Response(tokens, tokens[::-1], spans, False, unfinished)
+        self.outboxes[response["on"]].append(m.Generated(*response["id"], self.sent[tokens]))
 
     def sample(self, response):
         response["versions"].append(self.versions[response["on"]])
         if self.random.random() < 0.4:
-            self.running.remove(response)
-            tokens = array("i", [len(self.sent)] * len(response["versions"])).tobytes()
-            self.sent[tokens] = m.Response(
-                tokens, tokens[::-1], list(Counter(response["versions"]).items()), False
-            )
-            self.outboxes[response["on"]].append(m.Generated(*response["id"], self.sent[tokens]))
+            self.hand_in(response, unfinished=False)
 
     def read(self, role):
-        reply = self.outboxes[role].append
-        match message := self.inboxes[role].popleft():
-            case m.Generate(group):
-                for index in range(self.job.batch.responses_per_prompt):
-                    pace = self.random.choice([1, 1, 1, 0.01])
+        inbox, reply = self.inboxes[role], self.outboxes[role].append
+        control = [message for message in inbox if not isinstance(message, m.BulkMessage)]
+        message = control[0] if control and self.random.random() < 0.5 else inbox[0]
+        inbox.remove(message)
+        match message:
+            case m.Generate(group, _, _, begun):
+                for index in begun or range(self.job.batch.responses_per_prompt):
+                    spans = begun[index].spans if begun else []
                     self.running.append(
-                        {"on": role, "id": (group, index), "versions": [], "pace": pace}
+                        {
+                            "on": role,
+                            "id": (group, index),
+                            "versions": [v for v, count in spans for _ in range(count)],
+                            "pace": self.random.choice([1, 1, 1, 0.01]),
+                        }
                     )
-            case m.Sync(version) if role != m.TRAINER:
-                self.versions[role] = version
-                reply(m.Synced(version))
+            case m.Recall(group):
+                for response in [r for r in self.running if r["id"][0] == group]:
+                    self.hand_in(response, unfinished=True)
+            case m.Sync(version) if role == m.TRAINER:
+                assert version == self.versions[role]
+            case m.Sync(version):
+                if not any(isinstance(later, m.Sync) for later in inbox):  # it skips ahead
+                    self.versions[role] = version
+                    reply(m.Synced(version))
             case m.Grade(group, index, _, tokens):
                 failed = self.random.random() < self.failure_rate
                 reply(
@@ -89,6 +117,9 @@ class World:
                 )
             case m.Group():
                 self.batch.append(message)
+            case m.Prepare(version):
+                assert version == self.versions[m.TRAINER]
+                reply(m.Prepared(0))
             case m.Train(version):
                 assert (
                     version == self.versions[m.TRAINER]
@@ -100,6 +131,8 @@ class World:
                         assert response == self.sent[response.tokens] and reward == sum(
                             response.tokens
                         )
+                        assert not response.unfinished
+                        assert self.job.generation.interruptible or len(response.spans) == 1
                         assert all(
                             0 <= version - v <= self.job.max_staleness for v, _ in response.spans
                         )
@@ -107,8 +140,10 @@ class World:
                 reply(m.Trained(0, 0, 0, None, 0))
             case m.Save():
                 assert self.versions[m.TRAINER] == self.unfinished[0].version
-                reply(m.Saved())
+                assert not self.saving
+                self.saving = message
             case m.Export():
+                assert not self.saving
                 reply(m.Exported())
 
     def report(self, role):
@@ -140,10 +175,11 @@ class World:
     rows=st.integers(1, 9),
     failure_rate=st.sampled_from([0, 0.1]),
     upsets=st.lists(st.tuples(st.integers(1, 200), st.booleans()), max_size=3),
+    interruptible=st.sampled_from([True, True, False]),
     seed=st.integers(0, 10**6),
 )
 def test_no_order_of_events_breaks_a_rule(
-    prompts, staleness, steps, generators, rows, failure_rate, upsets, seed
+    prompts, staleness, steps, generators, rows, failure_rate, upsets, interruptible, seed
 ):
     batch = {"prompts": prompts, "responses_per_prompt": 2}
     job = Job(
@@ -151,6 +187,7 @@ def test_no_order_of_events_breaks_a_rule(
         steps=steps,
         batch=batch,
         max_staleness=staleness,
+        generation={"interruptible": interruptible},
         checkpoint={"every_steps": 2},
     )
     world = World(job, generators, rows, failure_rate, seed)
@@ -192,6 +229,11 @@ def admit_all(ledger, version):
     return admitted
 
 
+def take_batch(ledger):
+    ledger.place()
+    return ledger.close_batch()
+
+
 def test_the_gate_opens_as_far_as_the_bound_allows_and_no_further():
     ledger = Ledger(batch=4, max_staleness=2, steps=100, state=LedgerState())
     groups = admit_all(ledger, 0)
@@ -200,7 +242,7 @@ def test_the_gate_opens_as_far_as_the_bound_allows_and_no_further():
     assert len(admit_all(ledger, 0)) == 1
     for group in groups[1:5]:
         ledger.mark_ready(group)
-    assert ledger.take_batch() == groups[1:5]
+    assert take_batch(ledger) == groups[1:5]
     assert not ledger.room(0) and len(admit_all(ledger, 1)) == 4
 
 
@@ -209,12 +251,13 @@ def test_a_batch_waits_for_a_slow_group_at_its_deadline():
     slow, *others = admit_all(ledger, 0)
     for group in others:
         ledger.mark_ready(group)
-    assert ledger.take_batch() == others[:2], "it may be overtaken while there is time"
+    assert take_batch(ledger) == others[:2], "it may be overtaken while there is time"
     for group in admit_all(ledger, 1):
         ledger.mark_ready(group)
-    assert ledger.take_batch() is None
+    assert ledger.place() == [others[2]], "it goes ahead, and younger ones stay out"
+    assert take_batch(ledger) is None
     ledger.mark_ready(slow)
-    assert sorted(ledger.take_batch()) == [slow, others[2]]
+    assert sorted(take_batch(ledger)) == [slow, others[2]]
 
 
 def test_work_follows_what_generators_deliver_and_not_the_plan():
@@ -251,8 +294,8 @@ def test_the_first_generator_with_new_weights_leaves_the_others_their_share():
 def test_new_groups_wait_an_average_step_while_the_trainer_waits_for_a_late_one(ended_by):
     job = Job(model="a/b", batch={"prompts": 1, "responses_per_prompt": 2}, max_staleness=1)
     name = m.generator_name(0)
-    router = Router({name: Replica(1, 100)}, group_size=2, horizon=30)
-    controller = Controller(job, router, 9, lambda row: b"", LedgerState(), Pacer(1))
+    router = Router({name: Replica(1, 100, lambda running: running)}, group_size=2, horizon=30)
+    controller = Controller(job, router, 9, lambda row: b"", LedgerState(), math.inf)
 
     def finish(group, now):
         for index in range(2):
@@ -270,13 +313,67 @@ def test_new_groups_wait_an_average_step_while_the_trainer_waits_for_a_late_one(
         finish(group, now)
         controller.handle(m.TRAINER, m.Trained(0, 0, 0, None, 0), now)
         controller.handle(name, m.Synced(controller.version), now)
-    controller.tick(259)
+    controller.tick(259, 39)
     assert started() == 4, "the last two steps took 60 s on average"
     if ended_by == "the time":
-        controller.tick(260)
+        controller.tick(260, 1)
     else:
         finish(3, 259)
     assert started() == 5
+
+
+def sent(controller, kind):
+    found = [e for e in controller.effects if isinstance(getattr(e, "message", None), kind)]
+    controller.effects.clear()
+    return found
+
+
+def started(job, speeds, early_tokens=math.inf):
+    replicas = {
+        m.generator_name(index): Replica(1, 100, lambda running, speed=speed: 1 / speed)
+        for index, speed in enumerate(speeds)
+    }
+    router = Router(replicas, job.batch.responses_per_prompt, horizon=30)
+    controller = Controller(job, router, 9, lambda row: b"", LedgerState(), early_tokens)
+    for role in sorted(controller.missing):
+        controller.handle(role, m.Hello(), 0)
+    for name in replicas:
+        controller.handle(name, m.Synced(0), 0)
+    return controller
+
+
+def tokens(count, **more):
+    return m.Response(bytes(4 * count), bytes(4 * count), [(0, count)], False, **more)
+
+
+@pytest.mark.parametrize(("speeds", "after"), [((1, 2), 1), ((1, 1), 160)], ids=["card", "fault"])
+def test_a_straggler_moves_with_its_tokens_to_a_faster_generator(speeds, after):
+    batch, generation = {"prompts": 2, "responses_per_prompt": 2}, {"max_new_tokens": 100}
+    job = Job(model="a/b", batch=batch, max_staleness=0, generation=generation)
+    controller, (slow, fast) = started(job, speeds), map(m.generator_name, (0, 1))
+    for index in range(2):
+        controller.handle(fast, m.Generated(1, index, tokens(1)), 0)
+    controller.tick(0, 0.9 * (after - 1))
+    if after > 1:
+        assert not sent(controller, m.Recall), "as far as anyone can tell, it is just a long one"
+        controller.tick(0, 0.1 * after)
+    assert sent(controller, m.Recall) == [Send(slow, m.Recall(0))]
+    controller.handle(slow, m.Generated(0, 0, tokens(5)), 0)
+    controller.handle(slow, m.Generated(0, 1, begun := tokens(7, unfinished=True)), 0)
+    assert controller.waiting_for()[fast] == "1 responses"
+    assert sent(controller, m.Generate) == [Send(fast, m.Generate(0, b"", 0, {1: begun}))]
+
+
+def test_the_trainer_starts_early_once_it_has_enough_to_work_on():
+    job = Job(model="a/b", batch={"prompts": 3, "responses_per_prompt": 1}, max_staleness=0)
+    controller, orders = started(job, [1], early_tokens=10), []
+    for group in range(3):
+        controller.handle(m.generator_name(0), m.Generated(group, 0, tokens(6)), 0)
+        controller.handle(m.REWARD, m.Graded(group, 0, 0), 0)
+        orders.append([type(e.message) for e in sent(controller, m.Group | m.Prepare | m.Train)])
+    assert orders == [[m.Group], [m.Group, m.Prepare], [m.Group]]
+    controller.handle(m.TRAINER, m.Prepared(0), 0)
+    assert sent(controller, m.Train)
 
 
 def test_a_deadline_names_the_role_that_made_no_progress():

@@ -10,8 +10,10 @@ import zmq
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import Attempt
 from areal_hex.wire import addresses
-from areal_hex.wire.messages import Hello, Synced
-from areal_hex.wire.sockets import Hub, Keys, Link, encode
+from areal_hex.wire.messages import Grade, Hello, Sync, Synced
+from areal_hex.wire.sockets import Hub, Keys, Link, Order, encode
+
+HELLO = encode([1, Hello()])
 
 
 @pytest.fixture
@@ -44,12 +46,12 @@ def heard_from(attempt, body, client_keys):
 
 def test_only_the_runs_key_gets_in(attempt):
     keys = Keys.read(attempt)
-    assert heard_from(attempt, encode(Hello()), (keys.role_public, keys.role_secret)) == (
+    assert heard_from(attempt, HELLO, (keys.role_public, keys.role_secret)) == (
         "client",
         Hello(),
     )
-    assert heard_from(attempt, encode(Hello()), zmq.curve_keypair()) is None
-    assert heard_from(attempt, encode(Hello()), None) is None
+    assert heard_from(attempt, HELLO, zmq.curve_keypair()) is None
+    assert heard_from(attempt, HELLO, None) is None
     assert stat.S_IMODE((attempt.path / "keys.json").stat().st_mode) == 0o600
 
 
@@ -74,3 +76,24 @@ def test_a_role_names_the_controller_when_it_is_missing_or_silent(attempt):
         hub.close()
 
     asyncio.run(talk())
+
+
+def test_control_overtakes_tokens_and_tokens_never_overtake_control(attempt):
+    async def talk():
+        hub, bulk = Hub(attempt), [Grade(n, 0, 0, bytes(2**20)) for n in range(30)]
+        for message in (Sync(0), *bulk, Sync(1), last := Grade(30, 0, 0, b"")):
+            hub.send("reward", message)  # before it has connected
+        link = Link(attempt, "reward", 5, 5)
+        await hub.receive(0.3)
+        heard = [await link.receive() for _ in range(33)]
+        hub.close()
+        assert heard == [Sync(0), Sync(1), *bulk, last]
+
+    asyncio.run(talk())
+
+
+def test_tokens_that_arrive_before_an_earlier_control_message_wait_for_it():
+    sender, receiver = Order(), Order()
+    control, bulk = sender.frame(Sync(1)), sender.frame(grade := Grade(0, 0, 0, b""))
+    assert list(receiver.arrived(*bulk)) == []
+    assert list(receiver.arrived(*control)) == [Sync(1), grade]

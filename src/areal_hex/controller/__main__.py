@@ -4,9 +4,13 @@ import logging
 import time
 
 from areal_hex.controller.history import History
-from areal_hex.controller.machine import BeginCheckpoint, CommitCheckpoint, Controller, End, Send
-from areal_hex.controller.pacer import pacer_for
-from areal_hex.controller.router import router_for
+from areal_hex.controller.machine import (
+    BeginCheckpoint,
+    CommitCheckpoint,
+    End,
+    Send,
+    controller_for,
+)
 from areal_hex.controller.stopwatch import Stopwatch
 from areal_hex.controller.watchdog import Watchdog
 from areal_hex.spec.prompts import Prompts
@@ -21,11 +25,8 @@ PING_SECONDS = 5
 async def serve(context: Context) -> None:
     run, plan, job = context.run, context.plan, context.job
     prompts, history, hub = Prompts(run.data), History(context.attempt), Hub(context.attempt)
-    router = router_for(plan)
     stopwatch = Stopwatch(plan, history.append)
-    controller = Controller(
-        job, router, len(prompts), prompts.tokens, run.last_checkpoint().ledger, pacer_for(plan)
-    )
+    controller = controller_for(plan, len(prompts), prompts.tokens, run.last_checkpoint().ledger)
     roles = set(controller.missing)
     ticked = pinged = time.monotonic()
     watchdog = Watchdog(job.timeouts, ticked)
@@ -41,8 +42,7 @@ async def serve(context: Context) -> None:
 
         now = time.monotonic()
         if now - ticked >= TICK_SECONDS:
-            router.pass_time(now - ticked)
-            controller.tick(time.time())
+            controller.tick(time.time(), now - ticked)
             watchdog.check(controller.missing, controller.waiting_for(), now)
             if context.attempt.stop_requested():
                 controller.stop()

@@ -9,7 +9,7 @@ class Ledger:
     """A group's deadline is the last version that may train on it.
 
     The invariant: for every version, the batches from now up to that version have room for all
-    open groups that are due by then. Admitting a group and taking a batch both keep it, so no
+    open groups that are due by then. Admitting a group and placing one both keep it, so no
     group is ever late and none is dropped. AReaL's gate is the same rule for the latest deadline.
     """
 
@@ -21,15 +21,17 @@ class Ledger:
         self._deadlines: dict[int, int] = {}
         self._due: Counter[int] = Counter()
         self._ready: defaultdict[int, list[int]] = defaultdict(list)
+        self._placed: list[int] = []  # in the next batch, and counted as due by it
         self._room: dict[int, int] = {}  # asked at every response, and changed only by groups
 
-    def _fits(self, due: Counter[int], first_version: int) -> bool:
-        waiting = 0
-        for deadline in sorted(+due):
-            waiting += due[deadline]
-            if waiting > (deadline - first_version + 1) * self._batch:
-                return False
-        return True
+    def _spare(self, first: int, last: int) -> int:
+        """The fewest places left free up to any version from `first` to `last`."""
+        waiting, spare = 0, []
+        for deadline in sorted({first, *self._due}):
+            waiting += self._due[deadline]
+            if first <= deadline <= last:
+                spare.append((deadline - self._next_version + 1) * self._batch - waiting)
+        return max(min(spare), 0)
 
     def _deadline(self, version: int) -> int:
         return min(version + self._max_staleness, self._steps - 1)
@@ -37,17 +39,15 @@ class Ledger:
     def room(self, version: int) -> int:
         """How many more groups the generators that hold `version` may start."""
         if version not in self._room:
-            own, waiting, spare = self._deadline(version), 0, []
-            for deadline in sorted({own, *self._due}):
-                waiting += self._due[deadline]
-                if deadline >= own:
-                    spare.append((deadline - self._next_version + 1) * self._batch - waiting)
-            self._room[version] = max(min(spare), 0)
+            self._room[version] = self._spare(self._deadline(version), self._steps)
         return self._room[version]
 
     def awaits_late_group(self) -> bool:
-        """Whether the next batch must have a group that is not ready."""
-        return self._due[self._next_version] > len(self._ready.get(self._next_version, ()))
+        """Whether the next batch must have a group that is not in it yet."""
+        return self._due[self._next_version] > len(self._placed)
+
+    def deadline(self, group: int) -> int:
+        return self._deadlines[group]
 
     def admit(self, version: int) -> int:
         if self._owed:
@@ -67,23 +67,31 @@ class Ledger:
         self._due[self._deadlines.pop(group)] -= 1
         self._room.clear()
 
-    def take_batch(self) -> list[int] | None:
-        """The most urgent ready groups, unless a slower, older one needs a place among them."""
-        if sum(map(len, self._ready.values())) < self._batch:
-            return None
-        taken: Counter[int] = Counter()
+    def place(self) -> list[int]:
+        """Put ready groups in the next batch, urgent ones first, but in no older group's place."""
+        before, version = len(self._placed), self._next_version
         for deadline in sorted(self._ready):
-            taken[deadline] = min(len(self._ready[deadline]), self._batch - taken.total())
-        if not self._fits(self._due - taken, self._next_version + 1):
+            count = self._spare(version, deadline - 1) if deadline > version else self._batch
+            ready = self._ready[deadline]
+            taken, ready[:count] = ready[:count], []
+            self._placed += taken
+            self._due[deadline] -= len(taken)
+            self._due[version] += len(taken)
+            if ready:
+                break
+            del self._ready[deadline]
+        if len(self._placed) > before:
+            self._room.clear()
+        return self._placed[before:]
+
+    def close_batch(self) -> list[int] | None:
+        """The next batch, once it is full."""
+        if len(self._placed) < self._batch:
             return None
-        batch: list[int] = []
-        for deadline, count in taken.items():
-            batch += self._ready[deadline][:count]
-            del self._ready[deadline][:count]
+        batch, self._placed = self._placed, []
         for group in batch:
             del self._deadlines[group]
-        self._ready.pop(self._next_version, None)
-        self._due -= taken
+        del self._due[self._next_version]
         self._next_version += 1
         self._room.clear()
         return batch

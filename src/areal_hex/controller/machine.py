@@ -1,16 +1,18 @@
 """Every decision of a run, as a state machine with no I/O and no clock."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from statistics import fmean, pstdev
 from typing import NamedTuple
 
 from areal_hex.controller.epochs import row_and_epoch
+from areal_hex.controller.groups import Group, step_records
 from areal_hex.controller.ledger import Ledger
-from areal_hex.controller.pacer import Pacer
-from areal_hex.controller.router import Router
+from areal_hex.controller.pacer import pacer_for
+from areal_hex.controller.router import Router, router_for
+from areal_hex.controller.stragglers import Stragglers
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.job import Job
+from areal_hex.spec.plan import Plan
 from areal_hex.spec.records import Ending, GroupRecord, LedgerState, StepRecord
 from areal_hex.wire import messages as m
 from areal_hex.wire.messages import REWARD, TRAINER
@@ -38,21 +40,11 @@ class End(NamedTuple):
 Effect = Send | StepRecord | GroupRecord | BeginCheckpoint | CommitCheckpoint | End
 
 
-@dataclass
-class _Group:
-    row: int
-    epoch: int
-    responses: dict[int, m.Response] = field(default_factory=dict)
-    rewards: dict[int, float] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
-
-    @property
-    def oldest_version(self) -> int:
-        return min(response.oldest_version for response in self.responses.values())
-
-
 class Controller:
-    """Feed it messages; it leaves what is to be done in `effects`, in order."""
+    """Feed it messages; it leaves what is to be done in `effects`, in order.
+
+    The trainer starts on a batch that is not full once it has `early_tokens` to work on.
+    """
 
     def __init__(
         self,
@@ -61,19 +53,22 @@ class Controller:
         rows: int,
         prompt: Callable[[int], bytes],
         start: LedgerState,
-        pacer: Pacer | None,
+        early_tokens: float,
     ) -> None:
         self.effects: list[Effect] = []
         self.missing = {TRAINER, REWARD, *router.replicas}
         self.version = self._saved_version = start.version
         self._job, self._router, self._rows, self._prompt = job, router, rows, prompt
         self._ledger = Ledger(job.batch.prompts, job.max_staleness, job.steps, start)
-        self._pacer, self._now = pacer, 0.0
-        self._groups: dict[int, _Group] = {}
-        self._batch: list[_Group] = []
+        self._pacer = pacer_for(router.replicas.values(), job.max_staleness)
+        self._stragglers = Stragglers(router, job.generation.max_new_tokens)
+        self._groups: dict[int, Group] = {}
+        self._batch: list[Group] = []
+        self._untold: set[str] = set()  # generators that have not heard of the newest weights
         self._trainer_task: str | None = None
+        self._early_tokens, self._unprepared, self._now = early_tokens, 0, 0.0
         self._grading = self._failed = self._failed_in_a_row = 0
-        self._stopping = self._ended = False
+        self._saving = self._stopping = self._ended = False
 
     def handle(self, role: str, message: m.Message, now: float) -> None:
         self._now = now
@@ -84,34 +79,35 @@ class Controller:
                     self._sync_weights()
             case m.Synced(version):
                 self._router.replicas[role].version = version
-            case m.Generated(group, index, response):
-                self._router.delivered(role, response.length)
-                self._groups[group].responses[index] = response
-                self._grading += 1
-                self._send(REWARD, m.Grade(group, index, self._groups[group].row, response.tokens))
+            case m.Generated(number, index, response):
+                self._generated(role, number, index, response)
                 return self._admit()
-            case m.Graded(group, index, reward):
-                self._groups[group].rewards[index] = reward
-                return self._graded(group)
-            case m.GradingFailed(group, _, reason):
-                self._groups[group].failures.append(reason)
-                return self._graded(group)
+            case m.Graded(number, index, reward):
+                self._groups[number].rewards[index] = reward
+                return self._graded(number)
+            case m.GradingFailed(number, _, reason):
+                self._groups[number].failures.append(reason)
+                return self._graded(number)
+            case m.Prepared():
+                self._trainer_task = None
             case m.Trained():
-                self._record_step(message, now)
-                if self._pacer:
-                    self._pacer.stepped(now)
-                self._sync_weights()
-                if self.version % self._job.checkpoint.every_steps == 0:
-                    self._save()
+                self._trained(message)
             case m.Saved():
-                self._saved_version, self._trainer_task = self.version, None
-                self.effects.append(CommitCheckpoint(self.version))
+                self._saving = False
+                self.effects.append(CommitCheckpoint(self._saved_version))
             case m.Exported():
                 self._end("finished")
         return self._advance()
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, seconds: float) -> None:
+        """`seconds` have passed since the tick before."""
         self._now = now
+        self._router.pass_time(seconds)
+        self._stragglers.pass_time(seconds)
+        if self._trainer_waits() and self._job.generation.interruptible:
+            due = {n: g for n, g in self._groups.items() if g.open and g.deadline <= self.version}
+            for number in self._stragglers.move(due):
+                self._send(due[number].replica, m.Recall(number))
         self._advance()
 
     def stop(self) -> None:
@@ -125,7 +121,9 @@ class Controller:
         """Each role that owes us something, and what."""
         if self.missing:
             return {}
-        owed = {TRAINER: self._trainer_task} if self._trainer_task else {}
+        owed = {TRAINER: f"the checkpoint of step {self._saved_version}"} if self._saving else {}
+        if self._trainer_task:
+            owed[TRAINER] = self._trainer_task
         if self._grading:
             owed[REWARD] = f"the rewards of {self._grading} responses"
         for name, replica in self._router.replicas.items():
@@ -136,53 +134,52 @@ class Controller:
         return owed
 
     def _advance(self) -> None:
-        if self.missing or self._ended:
+        if self._ended:
             return
-        if not self._trainer_task:
-            self._give_trainer_work()
+        if not self.missing:
+            self._feed_trainer()
+            if not self._trainer_task:
+                self._give_trainer_work()
         self._admit()
 
+    def _trainer_waits(self) -> bool:
+        return not self._batch and self._ledger.awaits_late_group()
+
     def _admit(self) -> None:
-        waits = not self._trainer_task and self._ledger.awaits_late_group()
-        held = self._job.batch.prompts if self._pacer and self._pacer.holds(self._now, waits) else 0
+        holds = self._pacer and self._pacer.holds(self._now, self._trainer_waits())
 
         def room(version: int) -> int:
-            return max(self._ledger.room(version) - held * (version == self.version), 0)
+            if version == self.version:
+                return max(self._ledger.room(version) - self._job.batch.prompts * bool(holds), 0)
+            return self._ledger.room(version) * self._job.generation.interruptible
 
         while not self._stopping and (name := self._router.assign(self.version, room)):
             version = self._router.replicas[name].version
             assert version is not None
             number = self._ledger.admit(version)
-            group = self._groups[number] = _Group(
-                *row_and_epoch(number, self._rows, self._job.seed)
-            )
-            self._send(name, m.Generate(number, self._prompt(group.row)))
+            row, epoch = row_and_epoch(number, self._rows, self._job.seed)
+            deadline = self._ledger.deadline(number)
+            self._groups[number] = Group(row, epoch, self._prompt(row), version, deadline)
+            self._start(number, name, {})
 
-    def _give_trainer_work(self) -> None:
-        done = self.version >= self._job.steps
-        if (done or self._stopping) and self._saved_version < self.version:
-            self._save()
-        elif done:
-            self._trainer_task = "the final model"
-            self._send(TRAINER, m.Export())
-        elif self._stopping:
-            self._end("stopped")
-        elif batch := self._ledger.take_batch():
-            self._train([self._groups.pop(number) for number in batch])
+    def _start(self, number: int, name: str, begun: dict[int, m.Response]) -> None:
+        group = self._groups[number]
+        group.start(name, begun, self._job.batch.responses_per_prompt)
+        self._stragglers.started(group)
+        self._send(name, m.Generate(number, group.prompt, group.deadline, begun))
 
-    def _train(self, batch: list[_Group]) -> None:
-        age = self.version - min(group.oldest_version for group in batch)
-        if age > self._job.max_staleness:
-            raise RunError(f"a generator returned tokens {age} versions old, past max_staleness")
-        for group in batch:
-            order = sorted(group.responses)
-            responses, rewards = (
-                [group.responses[i] for i in order],
-                [group.rewards[i] for i in order],
-            )
-            self._send(TRAINER, m.Group(self._prompt(group.row), responses, rewards))
-        self._batch, self._trainer_task = batch, f"step {self.version + 1}"
-        self._send(TRAINER, m.Train(self.version))
+    def _generated(self, name: str, number: int, index: int, response: m.Response) -> None:
+        group = self._groups[number]
+        made = group.hand_in(index, response)
+        self._router.delivered(name, made)
+        if not response.unfinished:
+            self._stragglers.ended(group, made)
+            self._grading += 1
+            self._send(REWARD, m.Grade(number, index, group.row, response.tokens))
+        if group.recalled and not group.open:
+            assert group.destination
+            self._start(number, group.destination, group.recalled)
+        self._tell(name)
 
     def _graded(self, number: int) -> None:
         self._grading -= 1
@@ -208,43 +205,63 @@ class Controller:
                 f"the last time with {group.failures[0]}"
             )
 
-    def _record_step(self, trained: m.Trained, now: float) -> None:
-        batch, step = self._batch, self.version + 1
-        responses = [response for group in batch for response in group.responses.values()]
-        self.effects += [
-            GroupRecord(g.row, g.epoch, "trained", step, g.oldest_version) for g in batch
-        ]
-        self.effects.append(
-            StepRecord(
-                step=step,
-                time=now,
-                response_tokens=sum(response.length for response in responses),
-                reward_mean=fmean(reward for group in batch for reward in group.rewards.values()),
-                max_staleness=self.version - min(group.oldest_version for group in batch),
-                logprob_gap=trained.logprob_gap,
-                interruptions=sum(len(response.spans) - 1 for response in responses),
-                responses=len(responses),
-                truncated=sum(response.truncated for response in responses),
-                failed_groups=self._failed,
-                loss=trained.loss,
-                grad_norm=trained.grad_norm,
-                clip_fraction=trained.clip_fraction,
-                train_seconds=trained.seconds,
-                prompt_mean=fmean(len(self._prompt(group.row)) // 4 for group in batch),
-                response_std=pstdev(response.length for response in responses),
-            )
-        )
-        self.version, self._batch, self._trainer_task, self._failed = step, [], None, 0
+    def _feed_trainer(self) -> None:
+        """Groups go ahead as they are placed, so that a full batch has nothing left to send."""
+        for number in self._ledger.place():
+            group = self._groups[number]
+            self._send(TRAINER, group.for_trainer())
+            if (age := group.deadline - group.oldest_version) > self._job.max_staleness:
+                raise RunError(f"{group.replica} returned tokens that could be {age} versions old")
+            self._unprepared += sum(group.lengths)
+
+    def _give_trainer_work(self) -> None:
+        done = self.version >= self._job.steps
+        ending = done or self._stopping
+        due = ending or self.version % self._job.checkpoint.every_steps == 0
+        if due and self._saved_version < self.version:
+            if self._saving:  # one at a time
+                return
+            self._saved_version, self._saving = self.version, True
+            self.effects.append(BeginCheckpoint(self._ledger.state()))
+            self._send(TRAINER, m.Save(self.version))
+        if ending and self._saving:
+            return
+        if done:
+            self._order(m.Export(), "the final model")
+        elif self._stopping:
+            self._end("stopped")
+        elif batch := self._ledger.close_batch():
+            self._batch = [self._groups.pop(number) for number in batch]
+            self._order(m.Train(self.version), f"step {self.version + 1}")
+            self._feed_trainer()
+        elif self._unprepared >= self._early_tokens:
+            self._order(m.Prepare(self.version), f"the start of step {self.version + 1}")
+
+    def _order(self, message: m.Message, task: str) -> None:
+        self._trainer_task, self._unprepared = task, 0
+        self._send(TRAINER, message)
+
+    def _trained(self, trained: m.Trained) -> None:
+        self.effects += step_records(self._batch, self.version, trained, self._failed, self._now)
+        self.version, self._batch, self._trainer_task, self._failed = self.version + 1, [], None, 0
+        if self._pacer:
+            self._pacer.stepped(self._now)
+        self._sync_weights()
 
     def _sync_weights(self) -> None:
         if self.version < self._job.steps and not self._stopping:
-            for role in (*self._router.replicas, TRAINER):
-                self._send(role, m.Sync(self.version))
+            self._send(TRAINER, m.Sync(self.version))
+            self._untold = set(self._router.replicas)
+            for name in self._router.replicas:
+                self._tell(name)
+        else:
+            self._untold.clear()
 
-    def _save(self) -> None:
-        self._trainer_task = f"the checkpoint of step {self.version}"
-        self.effects.append(BeginCheckpoint(self._ledger.state()))
-        self._send(TRAINER, m.Save(self.version))
+    def _tell(self, name: str) -> None:
+        busy = self._router.replicas[name].running and not self._job.generation.interruptible
+        if name in self._untold and not busy:
+            self._untold.remove(name)
+            self._send(name, m.Sync(self.version))
 
     def _send(self, role: str, message: m.Message) -> None:
         self.effects.append(Send(role, message))
@@ -253,3 +270,12 @@ class Controller:
         if not self._ended:
             self._ended = True
             self.effects.append(End(state))
+
+
+def controller_for(
+    plan: Plan, rows: int, prompt: Callable[[int], bytes], start: LedgerState
+) -> Controller:
+    """Early work gains nothing on a shared device, or with less than a pack for every stage."""
+    packs = math.inf if plan.shares_device else sum(stage.dp for stage in plan.trainer.stages)
+    early_tokens = packs * plan.trainer.pack_tokens
+    return Controller(plan.job, router_for(plan), rows, prompt, start, early_tokens)

@@ -2,10 +2,9 @@
 
 import statistics
 from collections import deque
+from collections.abc import Iterable
 
-from areal_hex.costs.generation import decode_cost
-from areal_hex.costs.lengths import lengths_of
-from areal_hex.spec.plan import Generator, Plan
+from areal_hex.controller.router import Replica
 
 # Where a full batch slows a response less than this, holding new groups back only delays them.
 LEAST_SLOWDOWN = 3
@@ -38,13 +37,6 @@ class Pacer:
         return self._closed_until is not None
 
 
-def pacer_for(plan: Plan) -> Pacer | None:
-    position = lengths_of(plan.job, plan.shape).mean_position
-
-    def slowdown(replica: Generator) -> float:
-        pool, full = plan.cluster.pools[replica.pool], replica.max_running
-        cost = decode_cost(plan.shape, pool, replica.engine, plan.precision, replica.tp)
-        return cost.pass_seconds(full, full * position) / cost.pass_seconds(1, position)
-
-    helps = statistics.median(map(slowdown, plan.generators)) >= LEAST_SLOWDOWN
-    return Pacer(plan.job.max_staleness) if helps else None
+def pacer_for(replicas: Iterable[Replica], max_staleness: int) -> Pacer | None:
+    slowdowns = (r.pass_seconds(r.max_running) / r.pass_seconds(1) for r in replicas)
+    return Pacer(max_staleness) if statistics.median(slowdowns) >= LEAST_SLOWDOWN else None

@@ -1,9 +1,13 @@
 """Which generator gets the next group."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from areal_hex.costs.generation import decode_cost
+from areal_hex.costs.lengths import lengths_of
+from areal_hex.spec.cluster import Engine
 from areal_hex.spec.plan import Plan
 from areal_hex.wire.messages import generator_name
 
@@ -15,6 +19,8 @@ HORIZON_STEPS, SHORTEST_HORIZON_SECONDS = 8, 30
 class Replica:
     rate: float
     max_running: int
+    pass_seconds: Callable[[int], float] = lambda running: 1
+    """What the cost model expects a token to take, beside so many responses."""
     version: int | None = None
     running: int = 0
 
@@ -56,24 +62,38 @@ class Router:
         if not names:
             return None
         name = min(names, key=self._wait)
-        chosen = self.replicas[name]
-        chosen.running += self._group_size
-        if chosen.running >= chosen.max_running:
-            del self._free[name]
+        self.load(name, self._group_size)
         return name
 
-    def delivered(self, name: str, tokens: int) -> None:
+    def load(self, name: str, responses: int) -> None:
         replica = self.replicas[name]
-        replica.running -= 1
-        replica.rate += tokens / self.horizon
+        replica.running += responses
         if replica.running < replica.max_running:
             self._free[name] = replica
+        else:
+            self._free.pop(name, None)
+
+    def delivered(self, name: str, tokens: int) -> None:
+        self.replicas[name].rate += tokens / self.horizon
+        self.load(name, -1)
+
+
+def horizon_of(plan: Plan) -> float:
+    return max(HORIZON_STEPS * plan.predicted.step_seconds, SHORTEST_HORIZON_SECONDS)
 
 
 def router_for(plan: Plan) -> Router:
+    position = lengths_of(plan.job, plan.shape).mean_position
+
+    @functools.cache
+    def pass_seconds(pool: str, engine: Engine, tp: int, running: int) -> float:
+        cost = decode_cost(plan.shape, plan.cluster.pools[pool], engine, plan.precision, tp)
+        return float(cost.pass_seconds(running, running * position))
+
     replicas = {
-        generator_name(index): Replica(generator.tokens_per_s, generator.max_running)
-        for index, generator in enumerate(plan.generators)
+        generator_name(index): Replica(
+            g.tokens_per_s, g.max_running, functools.partial(pass_seconds, g.pool, g.engine, g.tp)
+        )
+        for index, g in enumerate(plan.generators)
     }
-    horizon = max(HORIZON_STEPS * plan.predicted.step_seconds, SHORTEST_HORIZON_SECONDS)
-    return Router(replicas, plan.job.batch.responses_per_prompt, horizon)
+    return Router(replicas, plan.job.batch.responses_per_prompt, horizon_of(plan))

@@ -14,6 +14,8 @@ class _Group:
     prompt_tokens: int
     birth: int
     open: int
+    had: dict[int, int]
+    """The tokens that each response brought from another generator."""
 
 
 @dataclass
@@ -78,35 +80,41 @@ class Stopwatch:
 
     def _note_replica(self, replica: _Replica, message: m.Message, now: float) -> None:
         match message:
-            case m.Sync(version):
+            case m.Sync(version) if version > replica.version:
                 replica.updates_begun[version] = now
             case m.Synced(version, swap, link):
                 if not self._shared:
                     replica.work(-swap)
-                update = now - replica.updates_begun.pop(version)
-                replica.version = version
-                replica.timings[version] = GeneratorTiming(
-                    replica.index, version, update, swap, link
-                )
+                # A generator may skip versions, and loads the first before it is told to.
+                begun = replica.updates_begun
+                update, replica.version = now - begun.get(version, now), version
+                replica.updates_begun = {v: at for v, at in begun.items() if v > version}
+                timing = GeneratorTiming(replica.index, version, update, swap, link)
+                replica.timings.setdefault(version, timing)
                 self._write_complete(replica)
-            case m.Generate(number, prompt):
-                self._groups[number] = _Group(len(prompt) // 4, replica.version, self._group_size)
-                replica.open_by_birth[replica.version] += self._group_size
-            case m.Generated(number, _, response):
+            case m.Generate(number, prompt, _, carried):
+                had = {index: response.length for index, response in carried.items()}
+                count = len(had) or self._group_size
+                self._groups[number] = _Group(len(prompt) // 4, replica.version, count, had)
+                replica.open_by_birth[replica.version] += count
+            case m.Generated(number, index, response):
                 group = self._groups[number]
                 group.open -= 1
                 if not group.open:
                     del self._groups[number]
-                self._count(replica, group.prompt_tokens, response)
+                self._count(replica, group.prompt_tokens, response, group.had.get(index, 0))
                 replica.open_by_birth -= Counter([group.birth])
                 self._write_complete(replica)
 
-    def _count(self, replica: _Replica, prompt: int, response: m.Response) -> None:
+    def _count(self, replica: _Replica, prompt: int, response: m.Response, had: int) -> None:
         """Each span begins with a prefill of all before it. A group shares its prompt's."""
-        made, shared = 0, prompt / self._group_size
-        for version, count in response.spans:
+        made, end, shared = had, 0, prompt / self._group_size
+        for version, length in response.spans:
+            end += length
+            if (count := end - made) <= 0:
+                continue
             # A response can overtake the news of the swap that it ended after.
-            timing = replica.timings[min(version, replica.version)]
+            timing = replica.timings.get(version) or replica.timings[replica.version]
             timing.tokens += count
             timing.most_tokens = max(timing.most_tokens, count)
             timing.cached_tokens += count * (prompt + made + count / 2)

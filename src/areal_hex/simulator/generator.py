@@ -4,7 +4,7 @@ import bisect
 import functools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import cast
@@ -25,8 +25,14 @@ def _blank(tokens: int) -> memoryview:
     return memoryview(bytes(4 * tokens))
 
 
+def final_length(response: m.Response) -> int:
+    """A modelled response has room for the log-probabilities of all that it is going to have."""
+    return len(response.logprobs) // 4
+
+
 @dataclass(slots=True)
 class _Request:
+    deadline: int
     group: int
     index: int
     length: int
@@ -36,7 +42,7 @@ class _Request:
     last_pass: int = 0
 
 
-_LAST_PASS = attrgetter("last_pass")
+_LAST_PASS, _DEADLINE = attrgetter("last_pass"), attrgetter("deadline")
 
 
 class ModelledGenerator:
@@ -63,6 +69,7 @@ class ModelledGenerator:
         self._tokens = _blank(self._longest)
         self._waiting: deque[_Request] = deque()
         self._running: list[_Request] = []  # the next to end comes first
+        self._recalled: set[int] = set()
         self._groups: Counter[int] = Counter()
         self._version, self._passes, self._made = -1, 0, 0
         self._staged: int | None = None
@@ -70,9 +77,20 @@ class ModelledGenerator:
         self._alarm, self._wakes_at = 0, math.inf
         self._activity, self._start, self._lead, self._planned = "idle", 0.0, 0.0, 0
 
-    def generate(self, group: int, lengths: Iterable[int]) -> None:
-        self._waiting += (_Request(group, index, length) for index, length in enumerate(lengths))
+    def generate(self, order: m.Generate, lengths: dict[int, int]) -> None:
+        for index, length in lengths.items():
+            request = _Request(order.deadline, order.group, index, length)
+            if begun := order.begun.get(index):
+                request.spans, request.made = begun.spans, begun.length
+            self._queue(request)
         self._interrupt()
+
+    def recall(self, group: int) -> None:
+        self._recalled.add(group)
+        self._interrupt()
+
+    def _queue(self, request: _Request) -> None:
+        bisect.insort(self._waiting, request, key=_DEADLINE)
 
     def stage(self, version: int) -> None:
         """New weights have arrived. A prefill under way is lost with the rest of the cache."""
@@ -123,6 +141,8 @@ class ModelledGenerator:
             self._made += self._planned * len(running)
         while running and running[0].last_pass == self._passes:
             self._deliver(self._leave(running.pop(0)))
+        if self._recalled:
+            self._hand_in_recalled()
         if ended == "swap":
             self._report(m.Synced(self._version))
 
@@ -135,15 +155,21 @@ class ModelledGenerator:
                 return
             self._planned = min(running[0].last_pass - self._passes, self._passes_until_full())
         else:
-            shortest_first = [self._leave(r) for r in sorted(running, key=self._made_by)]
-            if self._paged:  # SGLang puts them behind those that were waiting
-                self._waiting.extend(reversed(shortest_first))
-            else:
-                self._waiting.extendleft(shortest_first)
+            longest_first = map(self._leave, sorted(running, key=self._made_by, reverse=True))
+            self._waiting = deque(sorted([*longest_first, *self._waiting], key=_DEADLINE))
             running.clear()
             self._version, self._staged = self._staged, None
             self._activity, self._lead = "swap", self._cost.swap_seconds
         self._wake_at(self._start + self._lead + self._seconds(self._planned))
+
+    def _hand_in_recalled(self) -> None:
+        groups, self._recalled = self._recalled, set()
+        leaving = [self._leave(r) for r in self._running if r.group in groups]
+        leaving += [r for r in self._waiting if r.group in groups]
+        self._running[:] = [r for r in self._running if r.group not in groups]
+        self._waiting = deque(r for r in self._waiting if r.group not in groups)
+        for request in leaving:
+            self._deliver(request)
 
     def _made_by(self, request: _Request) -> int:
         return request.length - (request.last_pass - self._passes)
@@ -162,8 +188,11 @@ class ModelledGenerator:
         return request
 
     def _deliver(self, request: _Request) -> None:
-        tokens = cast(bytes, self._tokens[: 4 * request.length])
-        response = m.Response(tokens, tokens, request.spans, request.length == self._longest)
+        made, length = request.made, request.length
+        tokens, room = cast(
+            tuple[bytes, bytes], (self._tokens[: 4 * made], self._tokens[: 4 * length])
+        )
+        response = m.Response(tokens, room, request.spans, made == self._longest, made < length)
         self._report(m.Generated(request.group, request.index, response))
 
     def _free_tokens(self) -> int:
@@ -181,7 +210,7 @@ class ModelledGenerator:
         if self._paged and self._free_tokens() < len(running):
             running.sort(key=self._made_by, reverse=True)
             while len(running) > 1 and self._free_tokens() < SPARE_PASSES * len(running):
-                self._waiting.append(self._leave(running.pop()))
+                self._queue(self._leave(running.pop()))
                 self._tally["evictions"] += 1
             running.sort(key=_LAST_PASS)
 

@@ -45,6 +45,8 @@ class ModelledTrainer:
                 case m.Train():
                     seconds, self._lengths = self._step_seconds(), []
                     self._occupy("train", seconds, m.Trained(0, 0, 0, None, seconds))
+                case m.Prepare():
+                    self._occupy("train", 0, m.Prepared(0))
                 case m.Sync() if self._swapping:
                     return
                 case m.Sync():

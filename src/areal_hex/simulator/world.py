@@ -5,12 +5,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from areal_hex.controller.machine import Controller, Send
-from areal_hex.controller.pacer import pacer_for
-from areal_hex.controller.router import router_for
+from areal_hex.controller.machine import Send, controller_for
+from areal_hex.controller.router import horizon_of
 from areal_hex.costs.lengths import lengths_of
 from areal_hex.simulator.clock import Clock
-from areal_hex.simulator.generator import ModelledGenerator
+from areal_hex.simulator.generator import ModelledGenerator, final_length
 from areal_hex.simulator.workers import ModelledGraders, ModelledTrainer
 from areal_hex.spec.plan import Plan
 from areal_hex.spec.records import LedgerState, StepRecord
@@ -28,10 +27,10 @@ class World:
         self.max_staleness = self._steps = 0
         self.tally: dict[str, float] = defaultdict(float)
         self._clock = clock = Clock()
-        self._router = router_for(plan)
+        self._tick_seconds = horizon_of(plan) / TICKS_PER_HORIZON
         job = plan.job.model_copy(update={"steps": ENDLESS})
-        self._controller = Controller(
-            job, self._router, ROWS, lambda row: b"", LedgerState(), pacer_for(plan)
+        self._controller = controller_for(
+            plan.model_copy(update={"job": job}), ROWS, lambda row: b"", LedgerState()
         )
         self._draw = functools.partial(
             lengths_of(job, plan.shape).sample,
@@ -42,7 +41,8 @@ class World:
         report = {role: functools.partial(self._hear, role) for role in self._controller.missing}
         self._generators = {
             name: ModelledGenerator(plan, replica, clock, report[name], self.tally)
-            for name, replica in zip(self._router.replicas, plan.generators, strict=True)
+            for index, replica in enumerate(plan.generators)
+            for name in [m.generator_name(index)]
         }
         self._trainer = ModelledTrainer(
             plan, list(self._generators.values()), clock, report[m.TRAINER], self.tally
@@ -58,17 +58,20 @@ class World:
             step()
 
     def _tick(self) -> None:
-        seconds = self._router.horizon / TICKS_PER_HORIZON
-        self._router.pass_time(seconds)
-        self._controller.tick(self._clock.now)
+        self._controller.tick(self._clock.now, self._tick_seconds)
         self._carry_out()
-        self._clock.at(self._clock.now + seconds, self._tick)
+        self._clock.at(self._clock.now + self._tick_seconds, self._tick)
 
     def _hear(self, sender: str, said: m.Message) -> None:
         self._controller.handle(sender, said, self._clock.now)
         self._carry_out()
         if isinstance(said, m.Synced):
             self._trainer.swapped()
+
+    def _lengths_of(self, order: m.Generate) -> dict[int, int]:
+        if order.begun:
+            return {index: final_length(begun) for index, begun in order.begun.items()}
+        return dict(enumerate(self._draw()[0].tolist()))
 
     def _carry_out(self) -> None:
         effects, self._controller.effects = self._controller.effects, []
@@ -78,7 +81,9 @@ class World:
                 if isinstance(message, m.Grade):
                     self._graders.grade(message)
                 elif isinstance(message, m.Generate):
-                    self._generators[role].generate(message.group, self._draw()[0].tolist())
+                    self._generators[role].generate(message, self._lengths_of(message))
+                elif isinstance(message, m.Recall):
+                    self._generators[role].recall(message.group)
                 elif role == m.TRAINER:
                     self._trainer.receive(message)
             elif isinstance(effect, StepRecord):
@@ -87,3 +92,4 @@ class World:
                 self.tally["seconds"] = effect.time
                 self.tally["tokens"] += effect.response_tokens
                 self.tally["interruptions"] += effect.interruptions
+                self.tally["moves"] += effect.moves

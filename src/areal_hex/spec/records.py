@@ -36,6 +36,7 @@ class StepRecord(Struct):
     train_seconds: float
     prompt_mean: float
     response_std: float
+    moves: int = 0
 
 
 class TrainerTiming(Struct, tag="trainer"):

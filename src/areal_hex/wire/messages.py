@@ -148,3 +148,6 @@ Message = (
     | Save | Saved
     | Export | Exported
 )  # fmt: skip
+
+# Tokens, and the orders that must stay behind them.
+BulkMessage = Generate | Recall | Generated | Grade | Group | Prepare | Train
