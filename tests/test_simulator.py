@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 from support import cli, cli_json
 
+from areal_hex.controller import router
 from areal_hex.costs.generation import DecodeCost
 from areal_hex.simulator import generator, workers
 from areal_hex.simulator.steady import simulate
@@ -17,7 +18,17 @@ MODEL = next(iter(KNOWN_SHAPES))
 RESPONSES, LENGTH, PROMPT = 8, 100, 10
 
 
-def make(staleness, slots=(8,), gpus=8, std=0, minibatches=1, kv_tokens=10**6, engine="embedded"):
+def make(
+    staleness,
+    slots=(8,),
+    gpus=8,
+    std=0,
+    minibatches=1,
+    kv_tokens=10**6,
+    engine="embedded",
+    advantages="batch",
+    pack_tokens=1000,
+):
     shape = load_shape(MODEL)
     part = {"pool": "box", "tp": 1, "memory_gb": 1}
     stage = part | {"layers": shape.num_hidden_layers, "dp": 1, "devices": ["box/0/0"]}
@@ -27,6 +38,7 @@ def make(staleness, slots=(8,), gpus=8, std=0, minibatches=1, kv_tokens=10**6, e
         data={"max_prompt_tokens": PROMPT},
         batch={"prompts": 4, "responses_per_prompt": 2, "minibatches": minibatches},
         max_staleness=staleness,
+        algorithm={"advantages": advantages},
         generation={"max_new_tokens": 4 * LENGTH if std else LENGTH},
         lengths={"prompt_mean": PROMPT, "response_mean": LENGTH, "response_std": std},
     )
@@ -37,7 +49,7 @@ def make(staleness, slots=(8,), gpus=8, std=0, minibatches=1, kv_tokens=10**6, e
         cluster=Cluster(pools={"box": pool}, services={"reward_workers": 2}),
         shape=shape,
         precision="bf16",
-        trainer={"stages": [stage], "pack_tokens": 1000, "recompute": False},
+        trainer={"stages": [stage], "pack_tokens": pack_tokens, "recompute": False},
         generators=[
             replica | {"max_running": most, "devices": [f"box/0/{(number + 1) % gpus}"]}
             for number, most in enumerate(slots)
@@ -50,18 +62,26 @@ def make(staleness, slots=(8,), gpus=8, std=0, minibatches=1, kv_tokens=10**6, e
 def costs(monkeypatch):
     """Round figures in place of the cost model's. A decoding pass takes a second."""
 
-    def use(train=0, proximal=0, send=0, grade=0, swap=0, prefill=0, cached=0):
-        trainer = SimpleNamespace(send_seconds=send, grading_seconds=grade)
-        trainer.minibatch_seconds = lambda _, **given: train + proximal * given["proximal"]
+    def use(train=0, proximal=0, hold=0, lag=0, grade=0, swap=0, prefill=0, cached=0):
+        """`train` and `proximal` are for a whole batch."""
+        trainer = SimpleNamespace(
+            hold_seconds=hold,
+            lag_seconds=lambda generator: lag,
+            grading_seconds=grade,
+            update_seconds=0,
+            gradient_seconds=lambda lengths: train * len(lengths) / RESPONSES,
+            proximal_seconds=lambda lengths: proximal * len(lengths) / RESPONSES,
+        )
         decode = DecodeCost((), 1, 0, cached, prefill, 0, swap)
         monkeypatch.setattr(workers, "TrainerCost", lambda plan: trainer)
-        monkeypatch.setattr(generator, "decode_cost", lambda *_: decode)
+        for module in (generator, router):
+            monkeypatch.setattr(module, "replica_cost", lambda *_: decode)
 
     return use
 
 
 def test_a_synchronous_step_is_the_sum_of_its_parts(costs):
-    costs(train=7, proximal=3, send=11, grade=2, swap=5, prefill=0.5, cached=0.001)
+    costs(train=14, proximal=6, hold=4, lag=7, grade=2, swap=5, prefill=0.5, cached=0.001)
     result = simulate(make(0, minibatches=2), steps=2)
     decoding = sum(1 + 0.001 * RESPONSES * (PROMPT + made) for made in range(LENGTH))
     step = 11 + 5 + 0.5 * 4 * PROMPT + decoding + 2 * RESPONSES / 2 + 7 + 7 + 3
@@ -74,17 +94,24 @@ def test_a_synchronous_step_is_the_sum_of_its_parts(costs):
 @pytest.mark.parametrize(
     ("plan", "seconds", "step"),
     [
-        ({"staleness": 3}, {"train": 300, "send": 20}, 320),
+        ({"staleness": 3}, {"train": 300, "hold": 20, "lag": 90}, 320),
         ({"staleness": 3, "slots": (2, 2)}, {"train": 30}, 200),
         ({"staleness": 3}, {"grade": 100}, 400),
         ({"staleness": 3, "slots": (99,)}, {"train": 8}, (100 + 8) / 4),
-        ({"staleness": 3, "gpus": 1}, {"train": 30, "send": 4, "swap": 2}, 136),
+        ({"staleness": 3, "gpus": 1}, {"train": 30, "hold": 1, "lag": 3, "swap": 2}, 136),
     ],
     ids=["trainer", "slots", "rewards", "staleness", "one device"],
 )
 def test_the_limit_is_found_however_few_the_steps(costs, plan, seconds, step, steps):
     costs(**seconds)
     assert simulate(make(**plan), steps).step_seconds == pytest.approx(step, rel=0.01)
+
+
+@pytest.mark.parametrize(("advantages", "after_the_last_group"), [("group", 25), ("batch", 40)])
+def test_the_wait_for_the_last_groups_is_used(costs, advantages, after_the_last_group):
+    costs(train=40, proximal=20)
+    plan = make(0, slots=(2,), minibatches=2, advantages=advantages, pack_tokens=2 * LENGTH)
+    assert simulate(plan, steps=2).step_seconds == pytest.approx(4 * LENGTH + after_the_last_group)
 
 
 def test_an_update_costs_the_cache_of_the_responses_that_it_interrupts(costs):

@@ -5,10 +5,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from areal_hex.costs.generation import decode_cost
+from areal_hex.costs.generation import replica_cost
 from areal_hex.costs.lengths import lengths_of
-from areal_hex.spec.cluster import Engine
-from areal_hex.spec.plan import Plan
+from areal_hex.spec.plan import Generator, Plan
 from areal_hex.wire.messages import generator_name
 
 # Responses end in bursts, so rates over a single step are noisy enough to unbalance the load.
@@ -85,15 +84,10 @@ def horizon_of(plan: Plan) -> float:
 def router_for(plan: Plan) -> Router:
     position = lengths_of(plan.job, plan.shape).mean_position
 
-    @functools.cache
-    def pass_seconds(pool: str, engine: Engine, tp: int, running: int) -> float:
-        cost = decode_cost(plan.shape, plan.cluster.pools[pool], engine, plan.precision, tp)
-        return float(cost.pass_seconds(running, running * position))
+    def replica(planned: Generator) -> Replica:
+        cost = replica_cost(plan, planned)
+        seconds = functools.cache(lambda size: float(cost.pass_seconds(size, size * position)))
+        return Replica(planned.tokens_per_s, planned.max_running, seconds)
 
-    replicas = {
-        generator_name(index): Replica(
-            g.tokens_per_s, g.max_running, functools.partial(pass_seconds, g.pool, g.engine, g.tp)
-        )
-        for index, g in enumerate(plan.generators)
-    }
+    replicas = {generator_name(index): replica(g) for index, g in enumerate(plan.generators)}
     return Router(replicas, plan.job.batch.responses_per_prompt, horizon_of(plan))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import cast
 
-from areal_hex.costs.generation import decode_cost
+from areal_hex.costs.generation import replica_cost
 from areal_hex.costs.lengths import lengths_of
 from areal_hex.simulator.clock import Clock
 from areal_hex.spec.plan import FORESEEN_TOKENS, Generator, Plan
@@ -56,8 +56,7 @@ class ModelledGenerator:
         report: Callable[[m.Message], None],
         tally: dict[str, float],
     ) -> None:
-        pool = plan.cluster.pools[replica.pool]
-        self._cost = decode_cost(plan.shape, pool, replica.engine, plan.precision, replica.tp)
+        self._cost = replica_cost(plan, replica)
         self._bare_pass = functools.cache(lambda size: float(self._cost.pass_seconds(size, 0)))
         self._replica, self._clock, self._report, self._tally = replica, clock, report, tally
         self._paged = replica.engine == "sglang"  # the embedded engine has a whole slot for each
@@ -73,7 +72,9 @@ class ModelledGenerator:
         self._groups: Counter[int] = Counter()
         self._version, self._passes, self._made = -1, 0, 0
         self._staged: int | None = None
-        self._held_until = 0.0
+        self._wanted = self._offered = -1
+        self._fetching, self._shares_device = False, plan.shares_device
+        self._held_until = self._lag = 0.0
         self._alarm, self._wakes_at = 0, math.inf
         self._activity, self._start, self._lead, self._planned = "idle", 0.0, 0.0, 0
 
@@ -92,8 +93,24 @@ class ModelledGenerator:
     def _queue(self, request: _Request) -> None:
         bisect.insort(self._waiting, request, key=_DEADLINE)
 
-    def stage(self, version: int) -> None:
-        """New weights have arrived. A prefill under way is lost with the rest of the cache."""
+    def want(self, version: int) -> None:
+        self._wanted = version
+        self._fetch()
+
+    def offer(self, version: int, lag: float) -> None:
+        """The trainer has that version ready, and it takes `lag` seconds to stage."""
+        self._offered, self._lag = version, lag
+        self._fetch()
+
+    def _fetch(self) -> None:
+        if not self._fetching and self._version < self._wanted <= self._offered:
+            self._fetching = True
+            if self._shares_device:
+                self.hold(self._lag)
+            self._clock.at(self._clock.now + self._lag, self._stage, self._offered)
+
+    def _stage(self, version: int) -> None:
+        """A prefill under way is lost with the rest of the cache."""
         self._staged = version
         self._lead = min(self._lead, self._now() - self._start)
         self._interrupt()
@@ -144,7 +161,9 @@ class ModelledGenerator:
         if self._recalled:
             self._hand_in_recalled()
         if ended == "swap":
+            self._fetching = False
             self._report(m.Synced(self._version))
+            self._fetch()
 
         self._start, self._planned = self._now(), 0
         if self._staged is None:

@@ -26,42 +26,53 @@ class ModelledTrainer:
         self._clock, self._report, self._tally = clock, report, tally
         self._inbox: deque[m.Message] = deque()
         self._lengths: list[int] = []
-        self._busy, self._swapping = False, 0
+        self._busy, self._prepared = False, 0
+        by_pool = {generator.pool: generator for generator in plan.generators}
+        self._lags = {pool: self._cost.lag_seconds(one) for pool, one in by_pool.items()}
+        # Groups fill the first minibatch first only if its gradient can then be taken early.
+        batch, self._early_gradient = plan.job.batch, plan.job.algorithm.advantages == "group"
+        bounds = (batch.responses * n // batch.minibatches for n in range(batch.minibatches + 1))
+        self._minibatches = list(itertools.pairwise(bounds))
+        self._first = self._minibatches.pop(0 if self._early_gradient else -1)
 
     def receive(self, message: m.Message) -> None:
         self._inbox.append(message)
         self._work()
 
-    def swapped(self) -> None:
-        """A generator can take weights again. A broadcast waits for them all."""
-        self._swapping -= 1
-        self._work()
-
     def _work(self) -> None:
         while self._inbox and not self._busy:
-            match message := self._inbox[0]:
+            match message := self._inbox.popleft():
                 case m.Group():
                     self._lengths += [response.length for response in message.responses]
-                case m.Train():
-                    seconds, self._lengths = self._step_seconds(), []
-                    self._occupy("train", seconds, m.Trained(0, 0, 0, None, seconds))
                 case m.Prepare():
-                    self._occupy("train", 0, m.Prepared(0))
-                case m.Sync() if self._swapping:
-                    return
+                    self._occupy("train", seconds := self._prepare(), m.Prepared(seconds))
+                case m.Train():
+                    self._occupy(
+                        "train", seconds := self._step(), m.Trained(0, 0, 0, None, seconds)
+                    )
                 case m.Sync():
-                    self._occupy("send", self._cost.send_seconds, message)
+                    self._occupy("send", self._cost.hold_seconds, message)
                 case m.Save():
                     self._occupy("save", 0, m.Saved())
-            self._inbox.popleft()
 
-    def _step_seconds(self) -> float:
-        lengths, count = self._lengths, self._plan.job.batch.minibatches
-        bounds = (len(lengths) * part // count for part in range(count + 1))
-        return sum(
-            self._cost.minibatch_seconds(lengths[start:end], proximal=start > 0)
-            for start, end in itertools.pairwise(bounds)
+    def _prepare(self) -> float:
+        (start, end), done, lengths = self._first, self._prepared, self._lengths
+        first, later = (
+            lengths[max(start, done) : end],
+            lengths[done:start] + lengths[max(end, done) :],
         )
+        self._prepared = len(lengths)
+        seconds = self._cost.proximal_seconds(later) if later else 0
+        return seconds + (
+            self._cost.gradient_seconds(first) if first and self._early_gradient else 0
+        )
+
+    def _step(self) -> float:
+        left = self._minibatches + [self._first] * (not self._early_gradient)
+        seconds = self._prepare() + self._plan.job.batch.minibatches * self._cost.update_seconds
+        seconds += sum(self._cost.gradient_seconds(self._lengths[slice(*part)]) for part in left)
+        self._lengths, self._prepared = [], 0
+        return seconds
 
     def _occupy(self, activity: str, seconds: float, result: m.Message) -> None:
         self._busy = True
@@ -74,9 +85,8 @@ class ModelledTrainer:
     def _finish(self, result: m.Message) -> None:
         self._busy = False
         if isinstance(result, m.Sync):
-            self._swapping = len(self._generators)
-            for generator in self._generators:
-                generator.stage(result.version)
+            for generator, planned in zip(self._generators, self._plan.generators, strict=True):
+                generator.offer(result.version, self._lags[planned.pool])
         else:
             self._report(result)
         self._work()

@@ -65,8 +65,6 @@ class World:
     def _hear(self, sender: str, said: m.Message) -> None:
         self._controller.handle(sender, said, self._clock.now)
         self._carry_out()
-        if isinstance(said, m.Synced):
-            self._trainer.swapped()
 
     def _lengths_of(self, order: m.Generate) -> dict[int, int]:
         if order.begun:
@@ -86,6 +84,8 @@ class World:
                     self._generators[role].recall(message.group)
                 elif role == m.TRAINER:
                     self._trainer.receive(message)
+                elif isinstance(message, m.Sync):
+                    self._generators[role].want(message.version)
             elif isinstance(effect, StepRecord):
                 self._steps = effect.step
                 self.max_staleness = max(self.max_staleness, effect.max_staleness)
