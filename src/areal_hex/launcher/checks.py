@@ -71,11 +71,11 @@ def _needs(plan: Plan, process: Process) -> tuple[str, list[str]]:
     """The install that a role needs, and the modules that show it is there."""
     match process.role:
         case "trainer":
-            return ".[train]", ["torch", "megatron", "xxhash"]
+            return ".[train]", ["torch", "megatron", "xxhash", "zstandard"]
         case "generator" if plan.generators[process.index].engine == "sglang":
-            return ".[sglang]", ["torch", "sglang", "aiohttp", "xxhash"]
+            return ".[sglang]", ["torch", "sglang", "aiohttp", "xxhash", "zstandard"]
         case "generator":
-            return ".[train]", ["torch", "xxhash"]
+            return ".[train]", ["torch", "xxhash", "zstandard"]
         case "reward":
             return ".[train]", ["pebble", *(["math_verify"] if plan.job.reward == "math" else [])]
     return ".", []

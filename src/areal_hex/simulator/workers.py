@@ -45,11 +45,9 @@ class ModelledTrainer:
                 case m.Group():
                     self._lengths += [response.length for response in message.responses]
                 case m.Prepare():
-                    self._occupy("train", seconds := self._prepare(), m.Prepared(seconds))
+                    self._occupy("train", self._prepare(), m.Prepared(0))
                 case m.Train():
-                    self._occupy(
-                        "train", seconds := self._step(), m.Trained(0, 0, 0, None, seconds)
-                    )
+                    self._occupy("train", self._step(), m.Trained(0, 0, 0, None, 0))
                 case m.Sync():
                     self._occupy("send", self._cost.hold_seconds, message)
                 case m.Save():
