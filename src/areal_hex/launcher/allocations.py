@@ -43,7 +43,7 @@ def _python(plan: Plan, role: Role, slurm: Slurm, run: RunFolder) -> list[str]:
     if not slurm.container:
         return [chosen or sys.executable]
     folders: list[str | Path] = [run.path]
-    if role == "trainer":
+    if role in ("trainer", "generator"):
         folders.append(job.model if Path(job.model).is_absolute() else constants.HF_HUB_CACHE)
     if role == "reward" and (file := job.reward.rpartition(":")[0]):
         folders.append(Path(file).parent)
@@ -61,15 +61,21 @@ def _gpu_processes(plan: Plan) -> list[_Wanted]:
     def on_host(pool: str, device_gb: float) -> float:
         return PROCESS_GB + device_gb * (plan.cluster.pools[pool].device == "cpu")
 
+    def copy_gb(layers: range | None) -> float:
+        values = sum(map(math.prod, plan.shape.tensors(layers).values()))
+        return values * BYTES_PER_VALUE[plan.precision] / 1e9
+
     wanted: list[_Wanted] = []
-    for stage in plan.trainer.stages:
+    changes = plan.most_changed  # of a copy: a change takes less room than the value
+    for stage, layers in zip(plan.trainer.stages, plan.trainer.layer_ranges, strict=True):
         batch_gb = _batch_gb(plan, BATCH_BYTES_PER_TOKEN + PACK_BYTES_PER_TOKEN / stage.dp)
         host_gb = on_host(stage.pool, stage.memory_gb) + CHECKPOINT_GB + batch_gb
+        # A stage's first rank serves its weights, and finds changes against the version before.
+        served_gb = copy_gb(layers) * (2 + changes if changes else 1)
         for device in stage.devices:
-            wanted.append(
-                _Wanted(f"trainer-{len(wanted)}", "trainer", len(wanted), (device,), host_gb)
-            )
-    staged_gb = plan.shape.parameters * BYTES_PER_VALUE[plan.precision] / 1e9
+            rank, gb = len(wanted), host_gb + served_gb * (device == stage.devices[0])
+            wanted.append(_Wanted(f"trainer-{rank}", "trainer", rank, (device,), gb))
+    staged_gb = copy_gb(None) * (1 + changes)
     for index, replica in enumerate(plan.generators):
         host_gb = staged_gb + PROCESS_GB + replica.tp * on_host(replica.pool, replica.memory_gb)
         wanted.append(_Wanted(generator_name(index), "generator", index, replica.devices, host_gb))

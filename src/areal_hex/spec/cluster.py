@@ -173,7 +173,6 @@ class Cluster(Section):
     services: Services = Field(default_factory=Services)
     python: Interpreters = Field(default_factory=Interpreters)
     launcher: Annotated[Literal["slurm", "local"], AnyCase] = "slurm"
-    weights: Annotated[Literal["auto", "gloo"], AnyCase] = "auto"
     templates: FilePath | None = None
 
     @property

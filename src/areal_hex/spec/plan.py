@@ -18,7 +18,8 @@ FORMAT = 1
 
 # The runtime keeps to these, and the planner counts on them.
 LOGIT_CHUNK_TOKENS = 1024
-WEIGHT_BUCKET_BYTES = 256 * 2**20
+CHANGES_PER_S = 2e8  # changed weights that a generator patches
+FASTEST_TCP_GB_PER_S = 5
 FORESEEN_TOKENS = 256  # of a response, that SGLang keeps cache for as it admits one
 
 Device = Annotated[str, Field(pattern=r"^[^/]+/(0|[1-9]\d*)/(0|[1-9]\d*)$")]
@@ -146,15 +147,15 @@ class Plan(Section):
         return self.cluster.gpus == 1
 
     @property
-    def weights_backend(self) -> Literal["nccl", "gloo"]:
-        """NCCL needs one vendor's GPUs and one release, and refuses two ranks on one card."""
-        python = self.cluster.python
-        if self.cluster.weights == "gloo" or python.trainer != python.generator:
-            return "gloo"
-        pools = [self.cluster.pools[p.pool] for p in self.parts]
-        alike = len({(pool.gpu.vendor, pool.slurm.container) for pool in pools}) == 1
-        on_gpus = all(pool.device == "cuda" for pool in pools)
-        return "nccl" if on_gpus and alike and not self.shares_device else "gloo"
+    def most_changed(self) -> float:
+        """Up to this share of changed values, sending the changes is quicker than sending all."""
+        senders = {node_of(stage.devices[0]) for stage in self.trainer.stages}
+        takers = {node_of(replica.devices[0]) for replica in self.generators}
+        links = [self.cluster.node_gb_per_s(a, b) for a in senders for b in takers if a != b]
+        if self.precision != "bf16" or not links:
+            return 0
+        values_per_s = min(*links, FASTEST_TCP_GB_PER_S) * 1e9 / BYTES_PER_VALUE[self.precision]
+        return min(CHANGES_PER_S / values_per_s, 1)
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:

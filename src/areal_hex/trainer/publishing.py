@@ -1,24 +1,32 @@
 """A trainer rank's part in a weight update."""
 
+import logging
+import time
+
 import torch.distributed as dist
 
 from areal_hex.trainer.learner import Learner
-from areal_hex.weights.transfer import StageChannel
+from areal_hex.weights.flat import DTYPES
+from areal_hex.weights.serving import Server, stage_name
+from areal_hex.weights.snapshots import Snapshots
 from areal_hex.wire.process import Context
 
 
 class Publisher:
-    def __init__(self, context: Context, learner: Learner, store: dist.Store) -> None:
-        self._context, self._learner, self._store = context, learner, store
-        self._channel: StageChannel | None = None
+    def __init__(self, context: Context, learner: Learner, store: dist.Store | None = None) -> None:
+        self._learner, plan, stage = learner, context.plan, learner.stage
+        if learner.leads_stage:
+            dtype, most_changed = DTYPES[plan.precision], plan.most_changed
+            self._snapshots = Snapshots(stage, learner.shapes, dtype, most_changed)
+            holding = self._snapshots.holding
+            Server(context.attempt, stage_name(stage), holding, context.stall_seconds)
 
     def publish(self, version: int) -> None:
-        learner, context = self._learner, self._context
+        """Returns once the weights are in host memory, where generators come for them."""
+        learner, began = self._learner, time.monotonic()
         if learner.leads_stage:
-            self._channel = self._channel or StageChannel(
-                context.plan, learner.stage, self._store, 0, context.stall_seconds
-            )
-            self._channel.send(learner.stage_tensors())
+            self._snapshots.take(version, learner.stage_tensors())
+            logging.info("weights version %d copied in %.3f s", version, time.monotonic() - began)
         elif learner.gathers:
-            for _ in learner.stage_tensors():  # lends its shards to the sender
+            for _ in learner.stage_tensors():  # lends its shards to the stage's first rank
                 pass

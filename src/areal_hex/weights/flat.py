@@ -1,16 +1,24 @@
 """A whole model's weights in one buffer, and the digests that prove two copies equal."""
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import torch
 import xxhash
+from safetensors import safe_open
 
 from areal_hex.spec.architecture import Shapes
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.job import Precision
+from areal_hex.spec.machine import cores
+from areal_hex.spec.model import weight_files
 
 DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp32": torch.float32}
+MOST_THREADS = 8  # for passes over a whole copy
 
 
 def size_of(shapes: Shapes) -> int:
@@ -34,8 +42,22 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().reshape(-1).cpu().view(torch.uint8).numpy().data
 
 
+def bits(tensor: torch.Tensor) -> np.ndarray:
+    """A flat host tensor's own memory, as unsigned integers."""
+    return np.frombuffer(raw_bytes(tensor), f"u{tensor.itemsize}")
+
+
+@contextlib.contextmanager
+def stored_tensors(folder: Path) -> Iterator[Callable[[str], torch.Tensor]]:
+    """Reads a model's tensors by name. Those that nobody asks for do not matter."""
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt")) for path in weight_files(folder)]
+        holder = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        yield lambda name: holder[name].get_tensor(name)
+
+
 def digest(tensor: torch.Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(raw_bytes(tensor)) >> 1  # to fit a signed tensor
+    return xxhash.xxh3_64_intdigest(raw_bytes(tensor))
 
 
 class FlatWeights:
@@ -52,8 +74,13 @@ class FlatWeights:
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.span(name, name).view(self.shapes[name])
 
+    def digests(self) -> dict[str, int]:
+        with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as threads:
+            found = threads.map(lambda name: digest(self[name]), self.shapes)
+            return dict(zip(self.shapes, found, strict=True))
+
     def verify(self, digests: dict[str, int]) -> None:
-        require_equal({name: digest(self[name]) for name in self.shapes}, digests)
+        require_equal(self.digests(), digests)
 
 
 def require_equal(found: dict[str, int], expected: dict[str, int]) -> None:

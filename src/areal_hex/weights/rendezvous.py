@@ -1,4 +1,4 @@
-"""The one store where trainer ranks and generators meet. The trainer's first rank holds it."""
+"""A role's device, and the store where the trainer's ranks meet. The first rank holds it."""
 
 import socket
 from datetime import timedelta

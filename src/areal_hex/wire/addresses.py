@@ -42,17 +42,23 @@ def published(attempt: Attempt, owner: str) -> Address | None:
     return read_record(attempt.path / f"{owner}.address", Address)
 
 
-def find(attempt: Attempt, owner: str, seconds: float) -> Address:
-    deadline = time.monotonic() + seconds
-    while not (address := published(attempt, owner)):
-        if time.monotonic() > deadline:
-            raise RunError(
-                f"the {owner} did not start within {seconds:g} s (timeouts.start_seconds)"
-            )
-        time.sleep(0.2)
-    if address.ip.startswith("127.") and address.host != socket.gethostname():
+def reachable(attempt: Attempt, owner: str) -> Address | None:
+    """None until it is published."""
+    address = published(attempt, owner)
+    if address and address.ip.startswith("127.") and address.host != socket.gethostname():
         raise RunError(
             f"the {owner} listens on {address.ip}, since {address.host} resolves its own name to "
             "that; set slurm.interface to a network that the nodes share"
         )
+    return address
+
+
+def find(attempt: Attempt, owner: str, seconds: float) -> Address:
+    deadline = time.monotonic() + seconds
+    while not (address := reachable(attempt, owner)):
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"the {owner} did not start within {seconds:g} s (timeouts.start_seconds)"
+            )
+        time.sleep(0.05)
     return address
