@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import urllib.error
 import urllib.request
@@ -146,9 +147,13 @@ def test_a_job_over_named_nodes_and_a_cancelled_one_leave_nothing(
         )
     )
     placement = {"stages": ["h800"], "tp": 1, "dp": 2}
-    job = write_job(tmp_path, tiny_model("llama"), steps=100_000, placement=placement)
+    model, gentle = tiny_model("llama"), {"precision": "bf16", "optimizer": {"lr": 1e-5}}
+    job = write_job(tmp_path, model, steps=100_000, placement=placement, **gentle)
     cli("launch", job, "--cluster", cluster, "--run-dir", run)
-    wait_for_steps(run, 2)
+    wait_for_steps(run, 5)
+    log = (run / "logs/generator-0.log").read_text()
+    sizes = re.findall(r"version [1-9]\d* verified \((\d+) bytes", log)
+    assert min(map(int, sizes)) < (model / "model.safetensors").stat().st_size / 20  # changes
     processes, roles = processes_of(run), {r["name"]: r for r in cli_json("status", run)["roles"]}
     assert psutil.Process(roles["trainer-0"]["pid"]).environ()["SLURMD_NODENAME"] == "h800-2"
     assert cli_json("cost-report", run)["usd"] > 0

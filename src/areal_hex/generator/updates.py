@@ -15,6 +15,8 @@ from areal_hex.weights.serving import Server
 from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context
 
+TIMED_PIECES = 8
+
 
 class Updater:
     def __init__(self, context: Context, engine: Engine, send: Callable[[m.Message], None]) -> None:
@@ -25,6 +27,8 @@ class Updater:
         self._holding = Holding(dict(enumerate(self._pieces)))
         nodes = [node_of(replica.devices[0]) for replica in plan.generators]
         relays = [m.generator_name(index) for index in relays_of(nodes, context.index)]
+        # Changes are too short to time a link, so a pool's first takes a little of version 0 whole.
+        self._timed = 0 if relays else min(TIMED_PIECES, len(self._pieces[0]) // TIMED_PIECES)
         self._puller = Puller(context.attempt, self._holding, relays, seconds)
         Server(context.attempt, m.generator_name(context.index), self._holding, seconds)
         self._wanted, self._is_wanted = NOTHING, asyncio.Event()
@@ -57,14 +61,15 @@ class Updater:
             )
 
     def _load_folder(self) -> dict[str, int]:
-        """Version 0 is the model as it came, but for the trainer's word on its digests."""
+        """Version 0 is the model as it came. Only the trainer's digests are then missing."""
         staged = self._engine.staged
         with stored_tensors(Path(self._context.run.info.model_folder)) as stored:
             for name in staged.shapes:
                 staged[name].copy_(stored(name))
         for stage, pieces in enumerate(self._pieces):
             for number, values in enumerate(pieces[:-1]):
-                self._holding.put((stage, number), Piece(values, 0))
+                if stage or number >= self._timed:
+                    self._holding.put((stage, number), Piece(values, 0))
         return staged.digests()
 
     async def _pull(self) -> int:

@@ -75,11 +75,7 @@ class Puller:
         self._threads = ThreadPoolExecutor(STREAMS)
         self._sources: list[str] = []
         self.meter = Meter()  # of the last update
-
-    @property
-    def link_gb_per_s(self) -> float:
-        """From the trainer, in the last update. 0 if that is not known."""
-        return 0 if self._relays else self.meter.gb_per_s
+        self.link_gb_per_s = 0.0  # from the trainer, as last timed; only a pool's first knows it
 
     def pull(self, version: int) -> int:
         """Bring every piece to one version, this or a newer one, and return it."""
@@ -97,6 +93,8 @@ class Puller:
                         time.sleep(serving.PATIENCE_SECONDS / 30)
         finally:
             holding.filling = False
+        if not self._relays:
+            self.link_gb_per_s = self.meter.gb_per_s or self.link_gb_per_s
         return version
 
     def _check_deadline(self, version: int, cause: str = "") -> None:
