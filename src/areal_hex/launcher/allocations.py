@@ -19,7 +19,8 @@ from areal_hex.wire.messages import CONTROLLER, REWARD, generator_name
 
 PROCESS_GB = 6
 REWARD_WORKER_GB = 0.5
-CHECKPOINT_GB = 6  # the file that is being written, and a copy
+CHECKPOINT_BYTES = 12  # a parameter: ranks share out a snapshot while it is written
+CHECKPOINT_FILE_GB = 2
 BATCH_BYTES_PER_TOKEN = 24  # a token and its log-probability, as received and as decoded
 PACK_BYTES_PER_TOKEN = 64  # a trainer rank holds its replica's packs on the host
 
@@ -61,21 +62,22 @@ def _gpu_processes(plan: Plan) -> list[_Wanted]:
     def on_host(pool: str, device_gb: float) -> float:
         return PROCESS_GB + device_gb * (plan.cluster.pools[pool].device == "cpu")
 
-    def copy_gb(layers: range | None) -> float:
-        values = sum(map(math.prod, plan.shape.tensors(layers).values()))
-        return values * BYTES_PER_VALUE[plan.precision] / 1e9
-
+    value_gb = BYTES_PER_VALUE[plan.precision] / 1e9
+    file_gb = max(CHECKPOINT_FILE_GB, 4 * plan.shape.table_parameters / 1e9)
     wanted: list[_Wanted] = []
     changes = plan.most_changed  # of a copy: a change takes less room than the value
     for stage, layers in zip(plan.trainer.stages, plan.trainer.layer_ranges, strict=True):
         batch_gb = _batch_gb(plan, BATCH_BYTES_PER_TOKEN + PACK_BYTES_PER_TOKEN / stage.dp)
-        host_gb = on_host(stage.pool, stage.memory_gb) + CHECKPOINT_GB + batch_gb
+        parameters = sum(map(math.prod, plan.shape.tensors(layers).values()))
+        state_gb = parameters * CHECKPOINT_BYTES / 1e9
+        saving_gb = min(state_gb / len(stage.devices) + file_gb, state_gb)
+        host_gb = on_host(stage.pool, stage.memory_gb) + saving_gb + batch_gb
         # A stage's first rank serves its weights, and finds changes against the version before.
-        served_gb = copy_gb(layers) * (2 + changes if changes else 1)
+        served_gb = parameters * value_gb * (2 + changes if changes else 1)
         for device in stage.devices:
             rank, gb = len(wanted), host_gb + served_gb * (device == stage.devices[0])
             wanted.append(_Wanted(f"trainer-{rank}", "trainer", rank, (device,), gb))
-    staged_gb = copy_gb(None) * (1 + changes)
+    staged_gb = plan.shape.parameters * value_gb * (1 + changes)
     for index, replica in enumerate(plan.generators):
         host_gb = staged_gb + PROCESS_GB + replica.tp * on_host(replica.pool, replica.memory_gb)
         wanted.append(_Wanted(generator_name(index), "generator", index, replica.devices, host_gb))
