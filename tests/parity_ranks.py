@@ -7,18 +7,21 @@ import weakref
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from areal_hex.spec.architecture import EMBEDDING
+from areal_hex.spec.errors import RunError
 from areal_hex.spec.model import load_config
-from areal_hex.trainer import head
+from areal_hex.trainer import head, storage
 from areal_hex.trainer.learner import Learner
-from areal_hex.trainer.storage import load_checkpoint, save_checkpoint
+from areal_hex.trainer.storage import Checkpoints, load_checkpoint
 from areal_hex.trainer.tensors import gradient, weight, whole_tensors
 
 SECONDS = 300
 head.LOGIT_CHUNK_TOKENS = 7
+storage.FILE_BYTES = 50_000
 
 
 def held_tensors(learner, pick):
@@ -47,21 +50,28 @@ def distance(ours, theirs):
 
 def checked_step(learner, reference, version):
     groups, start, (loss, norm, gradients, clipped), wanted = reference
-    seen, real_step = [], learner.optimizer.step
-    learner.optimizer.step = lambda: (seen.append(whole_gradient(learner)), real_step())[1]
+    seen, update = [], learner.optimizer.step_with_ready_grads
+    learner.optimizer.step_with_ready_grads = lambda: (
+        seen.append(whole_gradient(learner)),
+        update(),
+    )
     inputs = weakref.WeakValueDictionary()
     for layer in learner.model.decoder.layers[1:]:
         layer.input_layernorm.register_forward_pre_hook(
             lambda _, given: inputs.update({id(given[0]): given[0]})
         )
+    # The second step starts early, and some layouts have the whole batch before they must train.
+    arrivals = range(1, 3 + learner.plan.trainer.cp % 2) if version else ()
+    early = sum(learner.prepare(groups[:count], version) for count in arrivals)
     trained = learner.step(groups, version)
+    assert trained.seconds > early
     assert not inputs, "activations outlive the step"
     ours = held_tensors(learner, weight)
     return {
         "logprob": trained.logprob_gap,
         "loss": abs(trained.loss - loss),
         "gradient": max(
-            distance(got, want) / distance(got, dict.fromkeys(got, 0))
+            distance(got, want) / distance(got, dict.fromkeys(got, 0)).clamp(min=1e-9)
             for got, want in zip(seen, gradients, strict=True)
         ),
         "norm": abs(trained.grad_norm / norm - 1),
@@ -78,8 +88,16 @@ def take_step(folder, version, plan, reference, device):
         load_checkpoint(learner, folder)
     errors = {kind: float(e) for kind, e in checked_step(learner, reference, version).items()}
     (folder / f"errors-{version}-{dist.get_rank()}.json").write_text(json.dumps(errors))
-    if not version:
-        save_checkpoint(learner, folder)
+    checkpoints = Checkpoints(learner, SECONDS)
+    if not version:  # neither work before the snapshot nor a step after it may show in the files
+        learner.prepare(reference[0][:2], 1)
+        writing = checkpoints.save(folder)
+        learner.step(reference[0], 1)
+        writing.result()
+    elif folder.name == "ep":
+        last = dist.get_rank() == dist.get_world_size() - 1
+        with pytest.raises(RunError, match=r"could not write .*absent.*No such file"):
+            checkpoints.save(folder / "absent" if last else folder).result()
     dist.barrier(learner.everyone)
 
 

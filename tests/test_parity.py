@@ -25,11 +25,10 @@ EXACT = {
     "update": 1e-3,
     "clip_fraction": 1e-6,
 }
-# A token that rounding moves across the clipping boundary changes the gradient by a whole term.
 ROUNDED = {
     "logprob": 0.1,
     "loss": 0.02,
-    "gradient": 0.5,
+    "gradient": 0.25,
     "norm": 0.1,
     "update": 0.5,
     "clip_fraction": 0.05,
@@ -53,13 +52,19 @@ VARIANTS = {
 
 
 class Case(NamedTuple):
-    """A step in one layout, a checkpoint, and a step in another."""
+    """A step in one layout, a checkpoint, and in another a step that begins before it has all."""
 
     model: str
     first: Layout
     second: Layout
     precision: str = "fp32"
     responses: int = 4  # with one, some replicas have nothing to train
+    advantages: str = "batch"
+
+    @property
+    def clip(self):
+        """A token that rounding moves across the boundary changes the gradient by a whole term."""
+        return 0.99 if self.precision == "bf16" else 0.2
 
     @property
     def ranks(self):
@@ -70,6 +75,7 @@ class Case(NamedTuple):
 CASES = {
     "alone": Case("llama", Layout(), Layout(pack_tokens=4096)),
     "alone-experts": Case("qwen3_moe", Layout(pack_tokens=32, recompute=True), Layout()),
+    "alone-skipping": Case("llama", Layout(), Layout(), advantages="group"),
     "alone-bf16": Case("qwen3", Layout(), Layout(), "bf16"),
     "tp-then-stages": Case(
         "qwen2", Layout(tps=(2,), dp=2), Layout((1, 1, 1, 1), (1, 1, 1, 1), pack_tokens=32)
@@ -80,6 +86,7 @@ CASES = {
         "qwen3",
         Layout((3, 1), (2, 1), dp=2, pack_tokens=32),
         Layout((1, 3), (1, 2), cp=2, recompute=True),
+        advantages="group",
     ),
     "mixed-odd-tp": Case("many_heads", Layout((1, 2, 1), (2, 1, 3)), Layout((3, 1), (1, 4))),
     "mixed-bf16": Case("llama", Layout((2, 2), (1, 2), recompute=True), Layout(dp=2, cp=2), "bf16"),
@@ -88,6 +95,9 @@ CASES = {
         "many_experts",
         Layout((1, 3), (1, 2), dp=2, ep=2, pack_tokens=32, recompute=True),
         Layout((2, 2), (2, 1), cp=2, ep=2),
+    ),
+    "ep-skipping": Case(
+        "qwen3_moe", Layout(dp=2, ep=2), Layout((2, 2), (1, 1), dp=2, ep=2), advantages="group"
     ),
     "ep-unchosen-experts": Case(
         "many_experts", Layout(tps=(2,), dp=2, ep=4), Layout(tps=(2,), cp=3), responses=1
@@ -110,7 +120,10 @@ def reference(tiny_model, tmp_path_factory, device):
             folders[name] = tiny.save_model(family, tmp_path_factory.mktemp(name), device)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
-    yield lambda case: (folders[case.model], reference_steps(folders[case.model], case.responses))
+    yield lambda case: (
+        folders[case.model],
+        reference_steps(folders[case.model], case.responses, case.advantages, case.clip),
+    )
     torch.set_num_threads(threads)
 
 
@@ -149,23 +162,33 @@ def run_ranks(steps, scratch, device):
 
 
 @pytest.fixture(scope="module")
-def results(reference, tmp_path_factory, device):
-    """A folder for each case that this machine can run."""
+def results(reference, tmp_path_factory, device, request):
+    """A folder for each chosen case that this machine can run."""
     import torch
     from parity_reference import JOB
 
     @functools.cache
-    def one_device_plan(model, precision):
-        return json.loads(plan_for(model, device, gpus=1, precision=precision, **JOB).to_json())
+    def one_device_plan(model, precision, responses, advantages, clip):
+        batch = {"prompts": 3, "responses_per_prompt": responses, "minibatches": 2}
+        job = JOB | {
+            "precision": precision,
+            "batch": batch,
+            "algorithm": {"advantages": advantages, "clip": clip},
+        }
+        return json.loads(plan_for(model, device, gpus=1, **job).to_json())
 
     scratch, steps = tmp_path_factory.mktemp("parity"), []
+    chosen = " ".join(item.name for item in request.session.items if item.path == request.path)
     for name, case in CASES.items():
+        if f"[{name}]" not in chosen:
+            continue
         if device == "cuda" and case.ranks > torch.cuda.device_count():
             continue
         (scratch / name).mkdir()
         model, wanted = reference(case)
+        alone = one_device_plan(model, case.precision, case.responses, case.advantages, case.clip)
         for version, layout in enumerate((case.first, case.second)):
-            plan = Plan.model_validate(with_layout(one_device_plan(model, case.precision), layout))
+            plan = Plan.model_validate(with_layout(alone, layout))
             steps.append((scratch / name, version, plan, wanted[version]))
     run_ranks(steps, scratch, device)
     return scratch

@@ -12,11 +12,11 @@ import numpy as np
 
 from areal_hex.costs.lengths import lengths_of
 from areal_hex.costs.links import IN_NODE, Update, transfer_seconds, weight_update
+from areal_hex.costs.packs import deal
 from areal_hex.costs.training import stage_cost, update_seconds
 from areal_hex.spec.architecture import Architecture
 from areal_hex.spec.cluster import Cluster, Node, Pool
 from areal_hex.spec.job import BYTES_PER_VALUE, Precision
-from areal_hex.spec.packs import deal
 from areal_hex.spec.plan import Generator, Plan, node_of
 
 
@@ -195,14 +195,16 @@ class TrainerCost:
         """Tokens, response tokens and pairs that attend, each by replica and pack."""
         trainer, prompt = self._plan.trainer, round(self._prompt)
         groups = np.arange(len(lengths)) // self._plan.job.batch.responses_per_prompt
-        whole, dp = (lengths + prompt).tolist(), trainer.stages[0].dp
-        dealt = deal(whole, groups.tolist(), dp, trainer.pack_tokens)
+        prompts, dp = [prompt] * len(lengths), trainer.stages[0].dp
+        dealt = deal(
+            self._plan.shape, groups.tolist(), prompts, lengths.tolist(), dp, trainer.pack_tokens
+        )
         pairs = (lengths + prompt) ** 2 / 2
         sums = np.zeros((3, dp, max(map(len, dealt))))
         for replica, packs in enumerate(dealt):
             for number, pack in enumerate(packs):
-                own, prompts = lengths[pack].sum(), len(set(groups[pack]))
-                sums[:, replica, number] = own + prompts * prompt, own, pairs[pack].sum()
+                own, copies = lengths[pack].sum(), len(set(groups[pack]))
+                sums[:, replica, number] = own + copies * prompt, own, pairs[pack].sum()
         return sums
 
     def _busy(self, response_lengths: Sequence[int], proximal: bool) -> np.ndarray:

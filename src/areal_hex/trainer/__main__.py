@@ -1,6 +1,8 @@
 """One trainer rank. It does what the controller says, in order."""
 
+import asyncio
 import logging
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch.distributed as dist
@@ -8,10 +10,40 @@ import torch.distributed as dist
 from areal_hex.trainer.learner import Learner
 from areal_hex.trainer.publishing import Publisher
 from areal_hex.trainer.ranks import SharedLink, join_ranks
-from areal_hex.trainer.storage import export_model, load_checkpoint, save_checkpoint
+from areal_hex.trainer.storage import Checkpoints, export_model, load_checkpoint
 from areal_hex.weights.rendezvous import claim_device
 from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context, run_role
+
+LOOK_SECONDS = 0.05
+
+
+class Reporter:
+    """Tells the controller of progress, and of a checkpoint once written, even during a step."""
+
+    def __init__(self, link: SharedLink) -> None:
+        self._link = link
+        self._writing: Future[None] | None = None
+
+    def progress(self) -> None:
+        self._link.send(m.Alive())
+        self._look()
+
+    async def receive(self) -> m.Message:
+        receiving = asyncio.ensure_future(self._link.receive())
+        while self._writing and not receiving.done():
+            await asyncio.wait([receiving], timeout=LOOK_SECONDS)
+            self._look()
+        return await receiving
+
+    def watch(self, writing: Future[None]) -> None:
+        self._writing = writing
+
+    def _look(self) -> None:
+        if self._writing and self._writing.done():
+            self._writing.result()
+            self._writing = None
+            self._link.send(m.Saved())
 
 
 async def serve(context: Context) -> None:
@@ -24,28 +56,29 @@ async def serve(context: Context) -> None:
     )
     if saved:
         load_checkpoint(learner, saved[-1] / "trainer")
+    checkpoints = Checkpoints(learner, seconds)
     dist.barrier(learner.everyone)
 
     link = SharedLink(context, learner.everyone)
-    learner.on_progress = lambda: link.send(m.Alive())
+    reporter = Reporter(link)
+    learner.on_progress = reporter.progress
     link.send(m.Hello())
     groups: list[m.Group] = []
     publisher = Publisher(context, learner, store)
     while True:
-        match message := await link.receive():
+        match message := await reporter.receive():
             case m.Group():
                 groups.append(message)
             case m.Train(version):
                 link.send(trained := learner.step(groups, version))
                 logging.info("step %d: %s", version + 1, trained)
                 groups = []
-            case m.Prepare():
-                link.send(m.Prepared(0))
+            case m.Prepare(version):
+                link.send(m.Prepared(learner.prepare(groups, version)))
             case m.Sync(version):
                 publisher.publish(version)
             case m.Save(version):
-                save_checkpoint(learner, run.unfinished_checkpoint(version) / "trainer")
-                link.send(m.Saved())
+                reporter.watch(checkpoints.save(run.unfinished_checkpoint(version) / "trainer"))
             case m.Export():
                 export_model(learner, run)
                 link.send(m.Exported())

@@ -8,7 +8,9 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 
+from areal_hex.trainer.fused import Rotate
 from areal_hex.trainer.packing import Sequences
 from areal_hex.weights.attention import causal_attention
 
@@ -18,17 +20,23 @@ class PackParams(PackedSeqParams):
     """To Megatron a pack is one plain sequence. This carries the truth to the attention."""
 
     sequences: Sequences | None = None
+    cos_sin: tuple[Tensor, ...] = ()
 
 
 def _attend(inputs: list[Tensor], sequences: Sequences) -> Tensor:
     """From queries, keys and values as [tokens, heads, head size] to [tokens, 1, features]."""
-    sizes = [count * length for count, length in sequences.shapes]
-    queries_keys_values = (x.index_select(0, sequences.spread).split(sizes) for x in inputs)
+    queries, keys = ([(shape[0], shape[axis]) for shape in sequences.shapes] for axis in (1, 2))
+
+    def blocks(tokens: Tensor, picks: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+        parts = tokens.index_select(0, picks).split([math.prod(shape) for shape in shapes])
+        return [x.unflatten(0, s).transpose(1, 2) for x, s in zip(parts, shapes, strict=True)]
+
+    keys_values = (blocks(x, sequences.keys, keys) for x in inputs[1:])
     outputs = []
-    for shape, *block in zip(sequences.shapes, *queries_keys_values, strict=True):
-        out = causal_attention(*(x.unflatten(0, shape).transpose(1, 2) for x in block))
-        outputs.append(out.transpose(1, 2).reshape(shape[0] * shape[1], 1, -1))
-    return torch.cat(outputs).index_select(0, sequences.collect)
+    for q, k, v in zip(blocks(inputs[0], sequences.queries, queries), *keys_values, strict=True):
+        mask = causal_lower_right(q.shape[2], k.shape[2]) if q.shape[2] < k.shape[2] else None
+        outputs.append(causal_attention(q, k, v, mask).transpose(1, 2).flatten(2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, sequences.collect)[:, None]
 
 
 class PackedAttention(torch.nn.Module):
@@ -40,6 +48,7 @@ class PackedAttention(torch.nn.Module):
         sequences, ranks = packed_seq_params.sequences, self._cp.size()
         assert sequences
         q, k, v = (x.squeeze(1) for x in inputs[:3])
+        q, k = (Rotate.apply(x, *packed_seq_params.cos_sin) for x in (q, k))
         if ranks == 1:
             return _attend([q, k, v], sequences)
         # Each rank trades all heads of its own tokens for its own heads of all tokens, and back.

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
+
+from areal_hex.trainer.fused import SwiGLU
 
 # The router reads this name, which Megatron defines only where Transformer Engine is installed.
 vars(moe_utils).setdefault("te_general_gemm", None)
@@ -58,11 +59,12 @@ class Experts(torch.nn.Module):
 
         self.gate_up = stacked(2 * config.moe_ffn_hidden_size, config.hidden_size)
         self.down = stacked(config.hidden_size, config.moe_ffn_hidden_size)
+        self.activation = SwiGLU()
 
     def forward(self, tokens: Tensor, counts: Tensor, shares: Tensor) -> tuple[Any, None]:
         linear: Any = _LinearByExpert.apply
-        gate, up = linear(tokens, self.gate_up, sizes := counts.tolist()).chunk(2, 1)
-        inner = (F.silu(gate) * up * shares[:, None]).to(tokens.dtype)
+        inner = self.activation(linear(tokens, self.gate_up, sizes := counts.tolist()))
+        inner = (inner * shares[:, None]).to(tokens.dtype)
         return linear(inner, self.down, sizes), None
 
 

@@ -8,6 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from areal_hex.spec.plan import LOGIT_CHUNK_TOKENS
+from areal_hex.trainer.fused import add_weight_gradient, own_rows
+
+ALIGNMENT = 8  # of a matrix's rows, in values, for a GPU's fastest 16-bit kernels
 
 
 @torch.no_grad()
@@ -27,9 +30,13 @@ def response_logprobs(
     """
     logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
     hidden_grad = torch.zeros_like(hidden)
-    local = (targets - tp.rank() * len(head))[:, None]
-    ours = (local >= 0) & (local < len(head))
-    local = local.clamp(0, len(head) - 1)
+    rows, ours = own_rows(targets[None], head, tp.rank())
+    # A column for each token: rows as long as a vocabulary thrash a CPU's cache.
+    width = min(len(hidden) + -len(hidden) % ALIGNMENT, LOGIT_CHUNK_TOKENS)
+    narrow = hidden.new_empty(len(head), width)
+    wide = (
+        narrow if narrow.dtype == torch.float32 else torch.empty_like(narrow, dtype=torch.float32)
+    )
 
     def reduced(tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         if tp.size() > 1:
@@ -38,23 +45,20 @@ def response_logprobs(
 
     for start in range(0, len(hidden), LOGIT_CHUNK_TOKENS):
         chunk = slice(start, start + LOGIT_CHUNK_TOKENS)
-        logits = (hidden[chunk] @ head.t()).float()
-        logits.sub_(reduced(logits.amax(1, keepdim=True), dist.ReduceOp.MAX))
-        if temperature != 1:
-            logits.div_(temperature)
-        picked = logits.gather(1, local[chunk]) * ours[chunk]
-        odds = logits.exp_()
-        picked, total = reduced(torch.stack([picked, odds.sum(1, keepdim=True)]))
-        logprobs[chunk] = (picked - total.log())[:, 0]
+        states = hidden[chunk]
+        logits, odds = narrow[:, : len(states)], wide[:, : len(states)]
+        torch.mm(head, states.t(), out=logits)
+        top = reduced(logits.amax(0).float(), dist.ReduceOp.MAX)
+        torch.add(top / -temperature, logits, alpha=1 / temperature, out=odds)
+        picked = (odds.gather(0, rows[:, chunk]) * ours[:, chunk])[0]
+        picked, total = reduced(torch.stack([picked, odds.exp_().sum(0)]))
+        logprobs[chunk] = picked - total.log()
         if loss_slope is None:
             continue
-        # By the logits, the slope of a log-probability is (one-hot - softmax) / temperature.
-        slope = loss_slope(logprobs[chunk], chunk)[:, None] / temperature
-        logit_grad = odds.mul_(-slope / total).scatter_add_(1, local[chunk], slope * ours[chunk])
-        logit_grad = logit_grad.to(hidden.dtype)
-        hidden_grad[chunk] = reduced(logit_grad @ head)
-        if hidden.dtype == torch.float32:
-            head.main_grad.addmm_(logit_grad.t(), hidden[chunk])
-        else:
-            head.main_grad.add_(logit_grad.t() @ hidden[chunk])
+        # By the logits, a log-probability's slope is (odds - total * one-hot) times a factor for
+        # the token. That goes on the small operands, which spares a pass over the large one.
+        factor = (loss_slope(logprobs[chunk], chunk) / total / -temperature)[:, None]
+        logits.copy_(odds.scatter_add_(0, rows[:, chunk], -total * ours[:, chunk]))
+        hidden_grad[chunk] = reduced(logits.t() @ head) * factor
+        add_weight_gradient((states * factor).to(states.dtype), logits.t(), head.main_grad)
     return logprobs, hidden_grad

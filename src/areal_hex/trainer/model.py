@@ -16,6 +16,7 @@ from areal_hex.spec.model import ModelConfig
 from areal_hex.spec.plan import Plan
 from areal_hex.trainer.attention import PackedAttention, PackParams
 from areal_hex.trainer.experts import forget_routing, mixture_spec
+from areal_hex.trainer.fused import Lookup, SwiGLU
 from areal_hex.trainer.packing import Pack
 from areal_hex.weights.flat import DTYPES
 from areal_hex.weights.rope import rope_angles
@@ -36,6 +37,7 @@ def _layer_spec(model: ModelConfig, device: torch.device) -> Any:
             qk_layernorm=qk_norm, normalization="RMSNorm"
         )
         spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
+    spec.submodules.mlp.submodules.activation_func = SwiGLU
     if model.num_experts:
         spec.submodules.pre_mlp_layernorm = _Norm
         spec.submodules.mlp = mixture_spec(device)
@@ -83,6 +85,8 @@ def _transformer_config(model: ModelConfig, plan: Plan, tp: int) -> TransformerC
         qk_layernorm=model.qk_norm,
         gated_linear_unit=True,
         activation_func=F.silu,
+        use_te_activation_func=True,  # which means the module that the layer's spec names
+        gradient_accumulation_fusion=True,
         add_bias_linear=False,
         add_qkv_bias=model.model_type == "qwen2",
         hidden_dropout=0.0,
@@ -124,7 +128,8 @@ class Policy(GPTModel):
         )
         for layer in self.decoder.layers if model.num_experts else ():
             layer.mlp.register_forward_hook(forget_routing)
-        self._angles = rope_angles(model, plan.context_tokens, device)
+        angles = rope_angles(model, plan.context_tokens, device)[:, None]
+        self._cos_sin = [x.to(self.config.params_dtype) for x in (angles.cos(), angles.sin())]
         self.to(device)
 
     @property
@@ -132,17 +137,22 @@ class Policy(GPTModel):
         tied = self.share_embeddings_and_output_weights
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
+    def _embed(self, tokens: Tensor) -> Any:
+        tp = self.pg_collection.tp
+        rows = Lookup.apply(self.embedding.word_embeddings.weight, tokens, tp.rank())[:, None]
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(rows, group=tp)
+
     def forward(self, pack: Pack) -> Any:
         """Sequence parallelism ends with the stage, as the next one may have another tp."""
         tp, split = self.pg_collection.tp, self.config.sequence_parallel
         if split and not self.pre_process:
             whole = self.decoder.input_tensor
             self.set_input_tensor(tensor_parallel.scatter_to_sequence_parallel_region(whole, tp))
+        cos_sin = tuple(table[pack.positions] for table in self._cos_sin)
         hidden = self.decoder(
-            hidden_states=self.embedding(pack.tokens[None], None) if self.pre_process else None,
+            hidden_states=self._embed(pack.tokens) if self.pre_process else None,
             attention_mask=None,
-            rotary_pos_emb=self._angles[pack.positions, None, None],
-            packed_seq_params=PackParams(qkv_format="sbhd", sequences=pack.sequences),
+            packed_seq_params=PackParams("sbhd", sequences=pack.sequences, cos_sin=cos_sin),
         )
         if not split:
             return hidden

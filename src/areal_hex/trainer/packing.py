@@ -1,6 +1,5 @@
-"""A batch becomes minibatches, each replica's share of those, and packs without padding."""
+"""Samples become packs: rows of tokens without padding."""
 
-import itertools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,70 +7,63 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from areal_hex.spec.job import Algorithm
-from areal_hex.spec.packs import deal
-from areal_hex.trainer.loss import advantages
-from areal_hex.wire.messages import Group, Response
+from areal_hex.wire.messages import Response
 
-SIMILAR_LENGTH = 0.85
+SIMILAR_LENGTH, SLACK_TOKENS = 0.85, 8
+# Behind responses of more than this many times its length, a prompt's own attention matters
+# little, and plain causal kernels are the fastest.
+SHORT_RESPONSE = 2
 
 
-class Sample(NamedTuple):
+@dataclass
+class Sample:
+    """`start` is the place of its first token among the batch's response tokens."""
+
     prompt: bytes
     response: Response
-    advantage: float
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) // 4 + self.response.length
-
-
-def minibatches(groups: list[Group], count: int, algorithm: Algorithm) -> list[list[Sample]]:
-    rewards = np.array([group.rewards for group in groups])
-    lengths = np.array([[response.length for response in group.responses] for group in groups])
-    samples = [
-        Sample(group.prompt, response, advantage)
-        for group, row in zip(
-            groups, advantages(rewards, lengths, algorithm.advantages), strict=True
-        )
-        for response, advantage in zip(group.responses, row, strict=True)
-    ]
-    bounds = (len(samples) * part // count for part in range(count + 1))
-    return [samples[start:end] for start, end in itertools.pairwise(bounds)]
-
-
-def shares(samples: list[Sample], replicas: int, budget: int) -> list[list[list[Sample]]]:
-    """Each replica's packs."""
-    dealt = deal([s.length for s in samples], [s.prompt for s in samples], replicas, budget)
-    return [[[samples[index] for index in pack] for pack in packs] for packs in dealt]
+    start: int = 0
+    advantage: float = 0
+    proximal: np.ndarray | None = None
 
 
 @dataclass
 class Sequences:
-    """How attention sees a pack: as whole sequences, each with its own copy of the prompt.
+    """How attention sees a pack: as rows of keys, whose last ones have a query.
 
-    `spread` picks the pack's tokens into blocks of sequences of similar length, whose `shapes` are
-    (sequences, length). What fills up a short row comes last, where causal attention ignores it.
+    `queries` and `keys` pick the pack's tokens into blocks of similar rows, whose `shapes` are
+    (rows, queries, keys). What fills up a short row comes last, where causal attention ignores it.
     `collect` picks one result for each of the pack's tokens.
     """
 
-    spread: Tensor
-    shapes: list[tuple[int, int]]
+    queries: Tensor
+    keys: Tensor
+    shapes: list[tuple[int, int, int]]
     collect: Tensor
 
 
-def _as_sequences(members: list[np.ndarray], filler: int) -> Sequences:
-    blocks: list[list[np.ndarray]] = []
-    for sequence in sorted(members, key=len, reverse=True):
-        if not blocks or len(sequence) < SIMILAR_LENGTH * len(blocks[-1][0]):
-            blocks.append([])
-        blocks[-1].append(sequence)
-    rows = [np.pad(row, (0, len(block[0]) - len(row)), "edge") for block in blocks for row in block]
-    spread = np.concatenate(rows)
-    _, first_places = np.unique(spread, return_index=True)
+def _as_sequences(groups: list[tuple[np.ndarray, list[np.ndarray]]], filler: int) -> Sequences:
+    """`groups` are the places of each prompt and of its responses."""
+    rows: list[tuple[int, np.ndarray]] = []  # how many keys have no query, and all keys
+    for prompt, responses in groups:
+        longest = max(map(len, responses))
+        skip = len(prompt) * (len(responses) > 1 and longest <= SHORT_RESPONSE * len(prompt))
+        rows += [(0, prompt)] if skip or not longest else []
+        rows += [(skip, np.concatenate([prompt, own])) for own in responses if len(own)]
+    queries, keys, shapes = [], [], [(0, 0, 0)]
+    for skip, row in sorted(rows, key=lambda pair: (pair[0], -len(pair[1]))):
+        count, asking, width = shapes[-1]
+        unlike = len(row) - skip + SLACK_TOKENS < SIMILAR_LENGTH * asking
+        if not count or unlike or skip != width - asking:
+            shapes.append((0, len(row) - skip, len(row)))
+            count, asking, width = shapes[-1]
+        shapes[-1] = (count + 1, asking, width)
+        keys.append(np.pad(row, (0, width - len(row)), "edge"))
+        queries.append(keys[-1][skip:])
+    _, first_places = np.unique(np.concatenate(queries), return_index=True)
     return Sequences(
-        torch.from_numpy(spread),
-        [(len(block), len(block[0])) for block in blocks],
+        torch.from_numpy(np.concatenate(queries)),
+        torch.from_numpy(np.concatenate(keys)),
+        shapes[1:],
         torch.from_numpy(np.pad(first_places, (0, filler))),
     )
 
@@ -88,8 +80,9 @@ class Slicing(NamedTuple):
 class Pack:
     """A rank's run of one row of tokens, in which responses to the same prompt share that prompt.
 
-    `predictors` are the places whose output predicts each of `targets`, the response tokens.
-    `sequences` describes the whole row. A pack stays on the host until its turn comes.
+    `predictors` are the places whose output predicts each of `targets`, the response tokens,
+    which have `places` in the batch. `sequences` describes the whole row. A pack stays on the host
+    until its turn comes.
     """
 
     tokens: Tensor
@@ -97,10 +90,11 @@ class Pack:
     sequences: Sequences
     predictors: Tensor
     targets: Tensor
+    places: Tensor
     behaviour: Tensor
     advantage: Tensor
     fresh: Tensor
-    proximal: Tensor | None = None
+    proximal: Tensor | None
 
     def to(self, device: torch.device) -> "Pack":
         def moved(record: Any) -> Any:
@@ -115,9 +109,9 @@ class Pack:
 def make_pack(samples: list[Sample], version: int, slicing: Slicing) -> Pack:
     """Without samples it has one token and no target, to keep a rank in the step's collectives."""
     blank = not samples
-    samples = samples or [Sample(bytes(4), Response(bytes(4), bytes(4), [(0, 1)], False), 0)]
-    tokens, positions, members, predictors = [], [], [], []
-    prompt_places: dict[bytes, np.ndarray] = {}
+    samples = samples or [Sample(bytes(4), Response(bytes(4), bytes(4), [(0, 1)], False))]
+    tokens, positions, predictors = [], [], []
+    groups: dict[bytes, tuple[np.ndarray, list[np.ndarray]]] = {}
     size = 0
 
     def append(ids: np.ndarray, first_position: int) -> np.ndarray:
@@ -127,13 +121,12 @@ def make_pack(samples: list[Sample], version: int, slicing: Slicing) -> Pack:
         size += len(ids)
         return np.arange(size - len(ids), size)
 
-    for prompt, response, _ in samples:
-        if prompt not in prompt_places:
-            prompt_places[prompt] = append(np.frombuffer(prompt, np.int32), 0)
-        shared = prompt_places[prompt]
-        own = append(np.frombuffer(response.tokens, np.int32)[:-1], len(shared))
-        members.append(np.concatenate([shared, own]))
-        predictors.append(members[-1][len(shared) - 1 :])
+    for sample in samples:
+        if sample.prompt not in groups:
+            groups[sample.prompt] = append(np.frombuffer(sample.prompt, np.int32), 0), []
+        shared, siblings = groups[sample.prompt]
+        siblings.append(append(np.frombuffer(sample.response.tokens, np.int32)[:-1], len(shared)))
+        predictors += [shared[-1:], siblings[-1]]
 
     filler = -size % (slicing.ranks * slicing.unit)  # no sequence holds these, so they do nothing
     length = (size + filler) // slicing.ranks
@@ -149,12 +142,14 @@ def make_pack(samples: list[Sample], version: int, slicing: Slicing) -> Pack:
         return torch.from_numpy(np.concatenate(parts)[ours]).to(dtype)
 
     responses = [sample.response for sample in samples]
+    proximal = [sample.proximal for sample in samples if sample.proximal is not None]
     return Pack(
         tokens=by_token(tokens),
         positions=by_token(positions),
-        sequences=_as_sequences(members, filler),
+        sequences=_as_sequences(list(groups.values()), filler),
         predictors=by_target([places], torch.long),
         targets=by_target([np.frombuffer(r.tokens, np.int32) for r in responses], torch.long),
+        places=by_target([s.start + np.arange(s.response.length) for s in samples], torch.long),
         behaviour=by_target(
             [np.frombuffer(r.logprobs, np.float32) for r in responses], torch.float
         ),
@@ -164,4 +159,5 @@ def make_pack(samples: list[Sample], version: int, slicing: Slicing) -> Pack:
         fresh=by_target(
             [np.full(n, v == version) for r in responses for v, n in r.spans], torch.bool
         ),
+        proximal=by_target(proximal, torch.float) if len(proximal) == len(samples) else None,
     )

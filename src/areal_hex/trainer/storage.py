@@ -4,32 +4,44 @@ Nothing in the files depends on the parallel layout or on Megatron's release. Op
 shared out over replicas, so it passes through the gradient buffer, which is idle between steps.
 """
 
-import itertools
 import json
 import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from areal_hex.spec.architecture import Shapes
+from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import RunFolder
 from areal_hex.trainer.learner import Learner
 from areal_hex.trainer.tensors import Pick, gradient, load_tensors, weight, whole_tensors
-from areal_hex.weights.flat import DTYPES, buckets
+from areal_hex.weights.flat import DTYPES, buckets, size_of
 
 FILE_BYTES = 2 * 10**9
 STATES = ("weights", "exp_avg", "exp_avg_sq")
+CAUSE_BYTES = 1024
+
+File = tuple[Path, dict[str, Tensor] | str]
 
 
-def _write_tensors(learner: Learner, folder: Path, pick: Pick, dtype: torch.dtype) -> None:
-    """Each stage writes its own files. All are there when this returns."""
+def _own_files(
+    learner: Learner, folder: Path, pick: Pick, dtype: torch.dtype, loads: list[int]
+) -> Iterator[File]:
+    """This rank's share of a model's files, in host memory.
+
+    Each goes to that rank of its stage which has the fewest values so far, as `loads` counts them.
+    """
     plan = learner.plan
-    files = [
-        (stage, list(shapes))
+    files: list[tuple[int, Shapes]] = [
+        (stage, shapes)
         for stage, layers in enumerate(plan.trainer.layer_ranges)
         for shapes in buckets(plan.shape.tensors(layers), FILE_BYTES // dtype.itemsize)
     ]
@@ -40,20 +52,34 @@ def _write_tensors(learner: Learner, folder: Path, pick: Pick, dtype: torch.dtyp
             "metadata": {"total_size": plan.shape.parameters * dtype.itemsize},
             "weight_map": holders,
         }
-        folder.mkdir(exist_ok=True)
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    dist.barrier(learner.everyone)
-    tensors = whole_tensors(learner.model, learner.shapes, pick)
-    for name, (stage, held) in zip(names, files, strict=True):
-        if stage == learner.stage and learner.gathers:
-            gathered = itertools.islice(tensors, len(held))
-            batch = {key: t.to("cpu", copy=True) for key, t in gathered if learner.leads_stage}
-            if learner.leads_stage:
-                save_file(batch, folder / name, metadata={"format": "pt"})
-                with (folder / name).open("rb") as file:
-                    os.fsync(file.fileno())
-                learner.on_progress()
-    dist.barrier(learner.everyone)
+        yield folder / "model.safetensors.index.json", json.dumps(index, indent=2)
+    for name, (stage, shapes) in zip(names, files, strict=True):
+        if stage != learner.stage:
+            continue
+        writer = loads.index(min(loads))
+        loads[writer] += size_of(shapes)
+        if writer // learner.block == learner.place // learner.block:
+            ours, whole = writer == learner.place, whole_tensors(learner.model, shapes, pick)
+            if tensors := {key: t.to("cpu", copy=True) for key, t in whole if ours}:
+                yield folder / name, tensors
+        learner.on_progress()
+
+
+def _no_loads(learner: Learner) -> list[int]:
+    return [0] * len(learner.plan.trainer.stages[learner.stage].devices)
+
+
+def _write(path: Path, content: dict[str, Tensor] | str) -> None:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        if isinstance(content, str):
+            path.write_text(content)
+        else:
+            save_file(content, path, metadata={"format": "pt"})
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"could not write {path}: {error}") from error
 
 
 def _own_shards(learner: Learner, state: str) -> Iterator[tuple[Tensor, Tensor]]:
@@ -66,7 +92,9 @@ def _own_shards(learner: Learner, state: str) -> Iterator[tuple[Tensor, Tensor]]
             yield shard, parameter.main_grad.view(-1)[learner.shards[parameter]]
 
 
-def save_checkpoint(learner: Learner, folder: Path) -> None:
+def _snapshot(learner: Learner, folder: Path) -> Iterator[File]:
+    learner.drop_early_work()
+    loads = _no_loads(learner)
     for state in STATES:
         learner.ddp.zero_grad_buffer()
         for shard, place in _own_shards(learner, state):
@@ -74,9 +102,35 @@ def save_checkpoint(learner: Learner, folder: Path) -> None:
         for buffer in learner.ddp.buffers + learner.ddp.expert_parallel_buffers:
             if buffer.data_parallel_group.size() > 1:
                 dist.all_reduce(buffer.grad_data, group=buffer.data_parallel_group)
-        _write_tensors(learner, folder / state, gradient, torch.float32)
+        yield from _own_files(learner, folder / state, gradient, torch.float32, loads)
     if dist.get_rank() == 0:
-        (folder / "optimizer.json").write_text(json.dumps({"updates": learner.updates}))
+        yield folder / "optimizer.json", json.dumps({"updates": learner.updates})
+
+
+class Checkpoints:
+    """Training waits only for a snapshot in host memory, which a thread on each rank writes."""
+
+    def __init__(self, learner: Learner, seconds: float) -> None:
+        self._learner, self._thread = learner, ThreadPoolExecutor(1)
+        self._writers = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+
+    def save(self, folder: Path) -> Future[None]:
+        """Ends once all ranks' files are on disk. If one rank fails, all fail with its cause."""
+        return self._thread.submit(self._write_all, list(_snapshot(self._learner, folder)))
+
+    def _write_all(self, files: list[File]) -> None:
+        cause = b""
+        try:
+            while files:
+                _write(*files.pop())
+        except RunError as error:
+            cause = str(error).encode()[-CAUSE_BYTES:]
+        ours = torch.tensor(list(cause.ljust(CAUSE_BYTES)), dtype=torch.uint8)
+        causes = [torch.empty_like(ours) for _ in range(self._writers.size())]
+        dist.monitored_barrier(self._writers)  # at the deadline, it names who is missing
+        dist.all_gather(causes, ours, self._writers)
+        if cause := max(row.numpy().tobytes().strip() for row in causes):
+            raise RunError(cause.decode(errors="replace"))
 
 
 def load_checkpoint(learner: Learner, folder: Path) -> None:
@@ -106,7 +160,10 @@ def export_model(learner: Learner, run: RunFolder) -> None:
         config = json.loads((draft / "config.json").read_text())
         config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
         (draft / "config.json").write_text(json.dumps(config, indent=2))
-    _write_tensors(learner, draft, weight, dtype)
+    dist.barrier(learner.everyone)
+    for file in _own_files(learner, draft, weight, dtype, _no_loads(learner)):
+        _write(*file)
+    dist.barrier(learner.everyone)
     if dist.get_rank() == 0:
         shutil.rmtree(run.final, ignore_errors=True)
         draft.rename(run.final)
