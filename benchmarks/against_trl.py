@@ -77,10 +77,10 @@ def best_trl_setting(job):
     generating, training = [], []
     for one, other in zip(GENERATING, TRAINING, strict=True):
         (step,) = run_trl(job, one | other, 0)
-        generating.append(step["generating"])
-        training.append(step["training"])
-        print(f"  TRL trial: generating {generating[-1]:.1f} s {one}", flush=True)
-        print(f"  TRL trial: training {training[-1]:.1f} s {other}", flush=True)
+        generating.append(1000 * step["generating"] / step["response_tokens"])
+        training.append(1000 * step["training"] / step["response_tokens"])
+        print(f"  TRL trial: generating {generating[-1]:.1f} ms a token {one}", flush=True)
+        print(f"  TRL trial: training {training[-1]:.1f} ms a token {other}", flush=True)
     return GENERATING[generating.index(min(generating))] | TRAINING[training.index(min(training))]
 
 

@@ -26,7 +26,7 @@ class Shape(NamedTuple):
 SHAPES = {
     "gsm8k": Shape(4, 8, 128),
     "long-prompts": Shape(2, 8, 16),
-    "long-tail": Shape(2, 8, 256),
+    "long-tail": Shape(4, 8, 256),
 }
 
 
@@ -53,7 +53,7 @@ def _made_up_question(random):
 def _prompts(name, data):
     draw = random.Random(0)
     if name == "long-tail":  # most answers are one line, and some run on
-        return [f"Is {draw.randint(2, 99)} {draw.choice(THINGS)} a lot?" for _ in range(PROMPTS)]
+        return [f"What is {draw.randint(10, 99)} + {draw.randint(10, 99)}?" for _ in range(PROMPTS)]
     if data:
         questions = [row.prompt for _, row in read_rows(data, needs_answer=False)]
     else:

@@ -16,10 +16,9 @@ from areal_hex.spec.shipped import EXAMPLES, PROFILES, locate
 # The placement does not depend on these, so setting one keeps a stored plan as it is.
 KEEP_PLACEMENT = {
     "data": {"train", "eval", "chat_template"},
+    "algorithm": {"clip"},
     "generation": {"temperature"},
-    **dict.fromkeys(
-        ("reward", "steps", "seed", "algorithm", "optimizer", "checkpoint", "timeouts"), True
-    ),
+    **dict.fromkeys(("reward", "steps", "seed", "optimizer", "checkpoint", "timeouts"), True),
 }
 
 

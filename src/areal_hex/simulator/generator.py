@@ -59,7 +59,6 @@ class ModelledGenerator:
         self._cost = replica_cost(plan, replica)
         self._bare_pass = functools.cache(lambda size: float(self._cost.pass_seconds(size, 0)))
         self._replica, self._clock, self._report, self._tally = replica, clock, report, tally
-        self._paged = replica.engine == "sglang"  # the embedded engine has a whole slot for each
         self._longest = plan.job.generation.max_new_tokens
         self._prompt = min(
             round(lengths_of(plan.job, plan.shape).prompt),
@@ -219,15 +218,13 @@ class ModelledGenerator:
         return self._replica.kv_tokens - self._made - self._prompt * len(self._groups)
 
     def _passes_until_full(self) -> int:
-        if not self._paged:
-            return self._longest
         return max(self._free_tokens() // len(self._running), 1)
 
     def _evict(self) -> None:
-        """A full cache sends the shortest responses back to the queue."""
+        """A full cache sends the latest deadlines, and of those the shortest, back to the queue."""
         running = self._running
-        if self._paged and self._free_tokens() < len(running):
-            running.sort(key=self._made_by, reverse=True)
+        if self._free_tokens() < len(running):
+            running.sort(key=lambda request: (request.deadline, -self._made_by(request)))
             while len(running) > 1 and self._free_tokens() < SPARE_PASSES * len(running):
                 self._queue(self._leave(running.pop()))
                 self._tally["evictions"] += 1
@@ -235,7 +232,7 @@ class ModelledGenerator:
 
     def _has_room(self, request: _Request, tokens: int) -> bool:
         running = len(self._running)
-        if not self._paged or not running:
+        if not running:
             return True
         others = min(running * FORESEEN_TOKENS, running * self._longest - self._made)
         own = min(FORESEEN_TOKENS, self._longest - request.made)
@@ -255,6 +252,6 @@ class ModelledGenerator:
             self._made += request.made
             self._groups[request.group] += 1
         # However short, a prefill reads all weights. SGLang runs one even for a cached prompt.
-        if seconds or (self._paged and len(self._running) > before):
+        if seconds or (self._replica.engine == "sglang" and len(self._running) > before):
             return max(seconds, self._bare_pass(1))
         return 0
