@@ -465,6 +465,13 @@ def test_the_trainer_stays_on_fast_links(stages, dp, racks):
             ),
             "with tp 5",
         ),
+        (
+            lambda p: (
+                p["job"]["generation"].update(fp8=True),
+                p["shape"].update(model_type="llama"),
+            ),
+            "generation.fp8 cannot run on",
+        ),
         (lambda p: p.update(format=2), "format 2"),
     ],
 )

@@ -73,8 +73,7 @@ CPU_GENERATION = replace(GENERATION, matrix_efficiency=0.5, tile_rows=1, sequenc
 CPU_TRAINING = replace(TRAINING, matrix_efficiency=0.5, layer_seconds=1e-3)
 NETWORK_EFFICIENCY = 0.8
 HOST_GB_PER_S = 5
-CHANGES_PER_S = 2e8
-FASTEST_TCP_GB_PER_S = 5
 
-# By learning rate: the share of bf16 values that a step changes, and their bytes over a copy's.
-CHANGES = {1e-6: (0.019, 0.011), 2e-5: (0.2, 0.08), 1e-4: (0.53, 0.18), 1e-2: (1, 1)}
+# By learning rate: the share of bf16 values that an update changes, and their bytes over a copy's.
+# From `benchmarks/weight_rates.py`, but for the last.
+CHANGES = {1e-6: (0.019, 0.012), 2e-5: (0.2, 0.083), 1e-4: (0.53, 0.2), 1e-2: (1, 1)}

@@ -10,6 +10,7 @@ from areal_hex.costs.hardware import GB
 from areal_hex.spec.architecture import Architecture
 from areal_hex.spec.cluster import Pool
 from areal_hex.spec.job import BYTES_PER_VALUE, Job, Precision
+from areal_hex.spec.plan import CHANGES_PER_S, FASTEST_TCP_GB_PER_S
 
 IN_NODE = math.inf  # in place of a network's speed: there is no network in between
 
@@ -23,14 +24,14 @@ def carrying_seconds(job: Job, shape: Architecture, precision: Precision, networ
 
     Both go in pieces that are relayed as they come, so only the slowest part of the way counts.
     """
-    speed = min(network, constants.FASTEST_TCP_GB_PER_S)
+    speed = min(network, FASTEST_TCP_GB_PER_S)
     whole = transfer_seconds(shape.parameters * BYTES_PER_VALUE[precision], speed)
     if precision == "fp32":
         return whole
     rates, shares = np.log(list(constants.CHANGES)), np.log(list(constants.CHANGES.values()))
-    rate = math.log(job.optimizer.lr or 1e-12)
+    rate = math.log(job.optimizer.lr * job.batch.minibatches or 1e-12)
     changed, sent = (math.exp(np.interp(rate, rates, column)) for column in shares.T)
-    return min(whole, max(sent * whole, changed * shape.parameters / constants.CHANGES_PER_S))
+    return min(whole, max(sent * whole, changed * shape.parameters / CHANGES_PER_S))
 
 
 class Update(NamedTuple):

@@ -163,8 +163,7 @@ class TrainerCost:
             for s, link in zip(trainer.stages, self._links.within, strict=True)
         ]
         self.grading_seconds = plan.cluster.services.grading_seconds
-        self.hold_seconds, lag = self._weights(self._links.to_generators)
-        self.send_seconds = self.hold_seconds + lag
+        self.hold_seconds = self._weights(IN_NODE).hold
         self.update_seconds = max(map(self._update_seconds, range(len(self._models))))
         """Of the optimiser, once for each minibatch."""
 

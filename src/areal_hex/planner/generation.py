@@ -13,7 +13,7 @@ import numpy as np
 
 from areal_hex.costs.generation import decode_cost, generation_precision
 from areal_hex.costs.links import IN_NODE
-from areal_hex.planner.replicas import Kind, allowed_kinds, cache_tokens
+from areal_hex.planner.replicas import allowed_kinds, cache_tokens
 from areal_hex.planner.workload import Workload
 
 MOST_RUNNING = 512
@@ -40,11 +40,9 @@ class Capacity(NamedTuple):
     running: np.ndarray
 
 
-def _most_running(work: Workload, kind: Kind, cache: int, staleness: int) -> int:
-    fitting = cache / work.context  # the embedded engine's slots are each as long as the longest
-    if work.engine(work.pools[kind.pool]) == "sglang":
-        on_average = cache / work.lengths.mean_position
-        fitting = max(fitting, on_average - math.sqrt(on_average))  # the sum of lengths wavers
+def _most_running(work: Workload, cache: int, staleness: int) -> int:
+    on_average = cache / work.lengths.mean_position
+    fitting = max(cache / work.context, on_average - math.sqrt(on_average))  # lengths' sum wavers
     return int(min(fitting, MOST_RUNNING, (staleness + 1) * work.job.batch.responses))
 
 
@@ -103,7 +101,7 @@ class Generators:
         spread = math.sqrt(lengths.mean((values / self._mean - 1) ** 2))
         alone = lengths.prompt + self._passes[:-1].clip(0, self._longest) * (staleness == 0)
         for number, (kind, cache) in enumerate(self.caches.items()):
-            pool, most = work.pools[kind.pool], _most_running(work, kind, cache, staleness)
+            pool, most = work.pools[kind.pool], _most_running(work, cache, staleness)
             precision = generation_precision(work.job, work.precision, engine := work.engine(pool))
             cost = decode_cost(work.shape, pool, engine, precision, kind.tp)
             prompts = cost.prefill_seconds(own_prompt, lengths.prompt / 2) / lengths.response

@@ -65,7 +65,8 @@ def replica_memory(work: Workload, kind: Kind) -> ReplicaMemory:
         key_size = 4
     per_token = shape.num_hidden_layers * heads * shape.head_dim * (key_size + size)
     if pool.device == "cuda":
-        reserve = generator_reserve_gb(pool.gpu.memory_gb, shape, work.precision, kind.tp)
+        memory, fp8 = pool.gpu.memory_gb, precision == "fp8"
+        reserve = generator_reserve_gb(memory, shape, work.precision, kind.tp, fp8)
         return ReplicaMemory(weights, reserve * GB, per_token)
     # On a CPU the staged copy is in the same memory, and the embedded engine packs the next one.
     live = weights

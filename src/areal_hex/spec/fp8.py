@@ -13,6 +13,8 @@ def fp8_problem(shape: Architecture, pool: Pool, engine: Engine, tp: int) -> str
         return "SGLang has no FP8 on a CPU"
     if not pool.gpu.runs("sglang", "fp8"):
         return f"it needs an NVIDIA GPU with FP8 (Ada or later), which {pool.gpu.name} is not"
+    if shape.model_type == "llama":
+        return "SGLang's Llama loader drops FP8 block scales"
     widths = {
         "hidden_size": shape.hidden_size,
         "query heads": shape.num_attention_heads * shape.head_dim // tp,

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from areal_hex.spec.cluster import Cluster, Engine, Node
 from areal_hex.spec.documents import Section, validate
 from areal_hex.spec.errors import InputError
+from areal_hex.spec.fp8 import fp8_problem
 from areal_hex.spec.job import BYTES_PER_VALUE, Job, Precision
 from areal_hex.spec.model import ModelShape, read_json
 
@@ -40,12 +41,13 @@ def context_tokens(job: Job, shape: ModelShape) -> int:
 
 
 def generator_reserve_gb(
-    memory_gb: float, shape: ModelShape, precision: Precision, tp: int
+    memory_gb: float, shape: ModelShape, precision: Precision, tp: int, fp8: bool = False
 ) -> float:
     """What a generator leaves on a GPU for activations, CUDA graphs and arriving weights."""
     # A table arrives whole. A checksum stacks one rank's gate and up matrices of a layer.
     stacked = 2 * max(shape.num_experts, 1) * shape.mlp_size * shape.hidden_size / tp
     largest = max(shape.table_parameters, stacked) * BYTES_PER_VALUE[precision]
+    largest = max(largest, fp8 * 16 * stacked)  # which it first turns back from FP8
     return max(0.15 * memory_gb, 6) + largest / 1e9
 
 
@@ -180,10 +182,15 @@ class Plan(Section):
             raise ValueError("the pools of all stages must have the same device and GPU vendor")
         for generator in self.generators:
             self._check_devices(generator, tp=generator.tp)
-            kind = self.cluster.pools[generator.pool].device
-            splits = generator.engine == "sglang" and shape.generates_with(generator.tp, kind)
+            pool = self.cluster.pools[generator.pool]
+            splits = generator.engine == "sglang" and shape.generates_with(
+                generator.tp, pool.device
+            )
             if generator.tp > 1 and not splits:
                 raise ValueError(f"{generator.engine} cannot run this model with tp {generator.tp}")
+            problem = fp8_problem(shape, pool, generator.engine, generator.tp)
+            if self.job.generation.fp8 and problem:
+                raise ValueError(f"generation.fp8 cannot run on '{generator.pool}': {problem}")
             if generator.kv_tokens < self.context_tokens:
                 raise ValueError(f"kv_tokens is below one sequence of {self.context_tokens}")
         used = Counter(d for part in self.parts for d in part.devices)
