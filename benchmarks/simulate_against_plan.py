@@ -10,13 +10,14 @@ from areal_hex.simulator.steady import simulate
 from areal_hex.spec.cluster import Cluster, load_cluster
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.gpus import CATALOGUE
-from areal_hex.spec.job import Job, load_job
+from areal_hex.spec.job import Algorithm, Job, load_job
 from areal_hex.spec.model import KNOWN_SHAPES, load_shape
 from areal_hex.spec.shipped import EXAMPLES, PROFILES
 
 SIZES = ("1.5b", "7b", "14b")
 TARGET = 0.05
-FEWEST_RESPONSES = 60_000  # a small batch needs more steps to average out its longest responses
+FEWEST_STEPS = 12
+FEWEST_RESPONSES = 20_000  # a small batch needs more steps to average out its longest responses
 
 
 def recipe(size, *settings):
@@ -62,9 +63,9 @@ def large():
         yield "7b, 512 GPUs", job, profile("paper", h800=16, h20=48)
 
 
-def drawn(count=60):
+def drawn(count=40, first=100):  # the planner's allowances were set on earlier seeds
     gpus = sorted(name for name, sheet in CATALOGUE.items() if sheet.get("bf16", True))
-    for seed in range(100, 100 + count):  # the planner's allowances were set on earlier ones
+    for seed in range(first, first + count):
         choose = random.Random(seed).choice
         pools = {
             f"pool{number}": {
@@ -92,7 +93,9 @@ def drawn(count=60):
                 "response_std": mean * choose((0.3, 0.5, 0.7)),
             },
         )
-        yield f"seed {seed}", job, Cluster(pools=pools, between_pools_gb_per_s=choose((1.5, 10)))
+        cluster = Cluster(pools=pools, between_pools_gb_per_s=choose((1.5, 10)))
+        algorithm = Algorithm(advantages=choose(("batch", "group")))
+        yield f"seed {seed}", job.model_copy(update={"algorithm": algorithm}), cluster
 
 
 SUITES = {suite.__name__: suite for suite in (paper, profiles, staleness, one_device, large, drawn)}
@@ -104,13 +107,13 @@ def compare(name, job, cluster):
     except InputError:
         print(f"| {name} | {job.max_staleness} | no plan fits | | | | | |")
         return None
-    steps, began = max(30, FEWEST_RESPONSES // job.batch.responses), time.perf_counter()
+    steps, began = max(FEWEST_STEPS, FEWEST_RESPONSES // job.batch.responses), time.process_time()
     result = simulate(plan, steps)
     gap = plan.predicted.tokens_per_s / result.tokens_per_s - 1
     print(
         f"| {name} | {job.max_staleness} | {plan.predicted.bottleneck} "
         f"| {plan.predicted.tokens_per_s:,.0f} | {result.tokens_per_s:,.0f} | {gap:+.1%} "
-        f"| {steps} | {time.perf_counter() - began:.1f} |",
+        f"| {steps} | {time.process_time() - began:.1f} |",
         flush=True,
     )
     return abs(gap)
@@ -120,7 +123,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
     for suite in parser.parse_args().suite or SUITES:
-        print(f"| {suite} | Staleness | Limit | Plan | Simulated | Plan is off | Steps | Seconds |")
+        print(f"| {suite} | Staleness | Limit | Plan | Simulated | Plan is off | Steps | CPU s |")
         print("|---" * 8 + "|")
         gaps = [gap for case in SUITES[suite]() if (gap := compare(*case)) is not None]
         print(

@@ -19,6 +19,8 @@ from areal_hex.spec.cluster import Cluster, Node, Pool
 from areal_hex.spec.job import BYTES_PER_VALUE, Precision
 from areal_hex.spec.plan import Generator, Plan, node_of
 
+ATTENDS_ONCE = 2  # to a prompt in a pack, if its responses are at most so many times as long
+
 
 class Links(NamedTuple):
     """GB/s of the network within each stage, on to the next stage, and to the generators.
@@ -198,12 +200,14 @@ class TrainerCost:
         dealt = deal(
             self._plan.shape, groups.tolist(), prompts, lengths.tolist(), dp, trainer.pack_tokens
         )
-        pairs = (lengths + prompt) ** 2 / 2
+        pairs = lengths * (prompt + lengths / 2)
         sums = np.zeros((3, dp, max(map(len, dealt))))
         for replica, packs in enumerate(dealt):
             for number, pack in enumerate(packs):
                 own, copies = lengths[pack].sum(), len(set(groups[pack]))
-                sums[:, replica, number] = own + copies * prompt, own, pairs[pack].sum()
+                times = copies if lengths[pack].max() <= ATTENDS_ONCE * prompt else len(pack)
+                attending = pairs[pack].sum() + times * prompt**2 / 2
+                sums[:, replica, number] = own + copies * prompt, own, attending
         return sums
 
     def _busy(self, response_lengths: Sequence[int], proximal: bool) -> np.ndarray:

@@ -246,5 +246,7 @@ def export(plan: Plan, name: str) -> Export:
             f"which GPU type runs which role: the plan trains on {types[0]} and generates on "
             f"{types[1]}. {system.choosing_gpus}"
         )
+    if plan.job.generation.fp8:
+        found.cannot_express.append("generation.fp8: these settings generate in bf16")
     found.settings = system.settings(plan, found)
     return found

@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from areal_hex.costs.hardware import GB, active_parameters, attention_flops
 from areal_hex.costs.links import IN_NODE
-from areal_hex.costs.steps import Links, StageModel, tables_in
+from areal_hex.costs.packs import PROMPT_COPY
+from areal_hex.costs.steps import ATTENDS_ONCE, Links, StageModel, tables_in
 from areal_hex.planner.memory import Frame, StageMemory, stage_memory
 from areal_hex.planner.replicas import Kind
 from areal_hex.planner.workload import Workload
 
 ATTENTION_WEIGHT = 1.5  # what a FLOP of attention costs beside one of a matrix, roughly
+# These come from dealing sampled batches and playing the schedule, as the simulator does.
+CUT_GROUPS = 0.25  # for each further replica
+UNFILLED = 1 / 6  # of a run of responses, in each pack
 # Packs differ in cost, so ranks in step wait for each other. Each doubling of their number adds a
-# share for packs that are not quite full, and a part of the spread that attention causes. Both come
-# from playing the schedule on sampled packs, as the simulator does.
-UNFILLED_WAIT, ATTENTION_WAIT = 0.012, 0.38
+# share for packs that are not quite full, and a part of the spread that attention causes.
+UNFILLED_WAIT, ATTENTION_WAIT = 0.004, 0.09
 
 
 class Share(NamedTuple):
@@ -32,39 +34,36 @@ class Share(NamedTuple):
 
 
 def busiest_share(work: Workload, frame: Frame) -> Share:
-    """Replicas get runs of about equal tokens, so they differ at the ends and in attention."""
+    """Replicas are dealt equal costs to within half a sequence, unless one is longer than that."""
     batch, lengths, shape = work.job.batch, work.lengths, work.shape
-    count = batch.responses / batch.minibatches
+    count, prompt = batch.responses / batch.minibatches, lengths.prompt
     group, responses = batch.responses_per_prompt, count / frame.dp
-    whole = lengths.response + lengths.prompt
     # A group has a copy of its prompt in each pack that it reaches into.
-    per_pack = frame.pack_tokens / whole - 0.5
-    copies = np.maximum(group / per_pack + 0.5, 1)
-    groups = frame.pack_tokens / whole / group  # one that fits is not cut
-    per_pack = np.where(groups >= 1, group * np.maximum(groups - 0.5, 1), per_pack)
-    copies = np.minimum(copies + group * (frame.dp - 1) / count, group)
-    tokens = responses * (lengths.response + lengths.prompt * copies / group)
-    position = responses * lengths.mean((lengths.values + lengths.prompt) ** 2) / 2 / tokens
+    each, once = lengths.response + prompt * PROMPT_COPY, prompt * (1 - PROMPT_COPY)
+    reached = group / np.maximum((frame.pack_tokens - once) / each - 0.5, 1)
+    copies = np.where(reached < 0.75, 1, reached + 0.5) / group
+    copies = np.minimum(copies + CUT_GROUPS * (frame.dp - 1) / count, 1)  # for each response
+    tokens = responses * (lengths.response + prompt * copies)
+    prompts = copies if lengths.longest_of(group) <= ATTENDS_ONCE * prompt else 1
+    pairs = lengths.response * lengths.mean_position + prompts * prompt**2 / 2
 
     def relative_cost(length: Any) -> Any:
         pair, matrices = ATTENTION_WEIGHT * attention_flops(shape), 2 * active_parameters(shape)
-        position = lengths.prompt + length / 2
+        position = prompt + length / 2
         return (matrices + pair * position) / (matrices + pair * lengths.mean_position)
 
     values, longest = lengths.values, lengths.longest_of(math.ceil(count))
-    ends = lengths.mean(values**3) / lengths.response / 6 - lengths.response**2 / 6
-    attention = lengths.mean((values * (relative_cost(values) - 1)) ** 2)
-    # Blom's estimate of the largest of `dp` normal draws.
-    largest = np.vectorize(NormalDist().inv_cdf)((frame.dp - 0.375) / (frame.dp + 0.25))
     busiest = np.maximum(
-        tokens + largest * np.sqrt(max(ends, 0) + responses * attention),
-        np.maximum(longest * relative_cost(longest), tokens / responses * np.ceil(responses)),
+        tokens + (lengths.response + prompt) / 2, longest * relative_cost(longest) + prompt
     )
     imbalance = np.where(frame.dp > 1, busiest / tokens, 1)
-    packs = np.maximum(responses / per_pack + 0.5, 1)
+    size = each + once * copies
+    room = frame.pack_tokens - UNFILLED * np.minimum(size / copies, frame.pack_tokens / 2)
+    packs = np.ceil(np.minimum(responses * size / room, responses))
+    attention = lengths.mean((values * (relative_cost(values) - 1)) ** 2)
     spread = np.sqrt(attention / lengths.response / frame.pack_tokens)
     waiting = (UNFILLED_WAIT + ATTENTION_WAIT * spread) * (1 - 1 / packs)
-    return Share(tokens, position, imbalance, packs, waiting)
+    return Share(tokens, responses * pairs / tokens, imbalance, packs, waiting)
 
 
 class StageTimes(NamedTuple):
