@@ -104,8 +104,9 @@ class Controller:
         self._now = now
         self._router.pass_time(seconds)
         self._stragglers.pass_time(seconds)
-        if self._trainer_waits() and self._job.generation.interruptible:
-            due = {n: g for n, g in self._groups.items() if g.open and g.deadline <= self.version}
+        if self._job.generation.interruptible:
+            soon = self.version + math.ceil(self._job.max_staleness / 2)
+            due = {n: g for n, g in self._groups.items() if g.open and g.deadline <= soon}
             for number in self._stragglers.move(due):
                 self._send(due[number].replica, m.Recall(number))
         self._advance()
@@ -142,11 +143,9 @@ class Controller:
                 self._give_trainer_work()
         self._admit()
 
-    def _trainer_waits(self) -> bool:
-        return not self._batch and self._ledger.awaits_late_group()
-
     def _admit(self) -> None:
-        holds = self._pacer and self._pacer.holds(self._now, self._trainer_waits())
+        waits = not self._batch and self._ledger.awaits_late_group()
+        holds = self._pacer and self._pacer.holds(self._now, waits)
 
         def room(version: int) -> int:
             if version == self.version:

@@ -1,7 +1,7 @@
-"""Groups that the trainer waits for move to the generator that would finish them first."""
+"""Groups that near their deadline move to the generator that would finish them first."""
 
 import heapq
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 from areal_hex.controller.groups import Group
@@ -42,38 +42,41 @@ class Stragglers:
         if group.destination:  # it ended before the recall reached it
             self._router.load(group.destination, -1)
 
-    def _token_seconds(self, name: str, more: int = 0, least_slowness: float = 0) -> float:
-        replica, pace = self._router.replicas[name], self._paces[name]
-        running = min(replica.running + more, replica.max_running)
-        return replica.pass_seconds(running) * max(pace.expected / pace.made, least_slowness)
-
     def move(self, due: dict[int, Group]) -> list[int]:
-        """Give groups a `destination`, the slowest first, and return them."""
-        replicas, slowness = self._router.replicas, dict.fromkeys(self._paces, 0.0)
-        for group in due.values():  # a generator that ends nothing has no record to show it
-            overdue = (self._paces[group.replica].passes - group.first_pass) / self._longest
-            slowness[group.replica] = max(slowness[group.replica], overdue)
+        """Give groups a `destination`, those of the slowest generators first, and return them."""
+        replicas, paces = self._router.replicas, self._paces
+        slowness = {name: pace.expected / pace.made for name, pace in paces.items()}
+        movable = defaultdict(list)
+        for number, group in due.items():
+            name = group.replica
+            # A generator that ends nothing has no record to show how slow it is.
+            overdue = (paces[name].passes - group.first_pass) / self._longest
+            slowness[name] = max(slowness[name], overdue)
+            if not group.destination and group.moves < MOST_MOVES:
+                movable[name].append(number)
 
-        def seconds(name: str, more: int = 0) -> float:
-            return self._token_seconds(name, more, slowness[name])
+        def token_seconds(name: str, more: int = 0) -> float:
+            replica = replicas[name]
+            running = min(replica.running + more, replica.max_running)
+            return replica.pass_seconds(running) * slowness[name]
 
         # Weights older than a group's own could take it past its deadline.
         birth = max((group.birth for group in due.values()), default=0)
-        fastest = [
-            (seconds(name, 1), name)
+        fastest = sorted(
+            (token_seconds(name, 1), name)
             for name, replica in replicas.items()
             if replica.version is not None and replica.version >= birth
-        ]
-        heapq.heapify(fastest)
-        moved, left = [], Counter[str]()
-        for number, group in sorted(due.items(), key=lambda item: -seconds(item[1].replica)):
-            if not fastest or group.destination or group.moves >= MOST_MOVES:
-                continue
-            name, count = fastest[0][1], len(group.open)
-            if LEAST_SPEED_UP * seconds(name, count) < seconds(group.replica, -left[group.replica]):
-                group.destination = name
+        )
+        moved = []
+        for source in sorted(movable, key=token_seconds, reverse=True) if fastest else ():
+            left = 0
+            for number in movable[source]:
+                name, count = fastest[0][1], len(due[number].open)
+                if LEAST_SPEED_UP * token_seconds(name, count) >= token_seconds(source, -left):
+                    break
+                due[number].destination = name
                 self._router.load(name, count)
-                heapq.heapreplace(fastest, (seconds(name, 1), name))
+                heapq.heapreplace(fastest, (token_seconds(name, 1), name))
                 moved.append(number)
-                left[group.replica] += count
+                left += count
         return moved
