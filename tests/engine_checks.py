@@ -1,6 +1,7 @@
 """Run by test_engines.py in the engine's own interpreter: generate, interrupt, update, corrupt."""
 
 import asyncio
+import copy
 import itertools
 import json
 import os
@@ -12,7 +13,7 @@ import psutil
 import torch
 from tiny import load_reference, reference_logprobs
 
-from areal_hex.generator import decoder, sglang_engine
+from areal_hex.generator import decoder, fp8, sglang_engine
 from areal_hex.generator.embedded import EmbeddedEngine
 from areal_hex.generator.engine import NOT_BEGUN
 from areal_hex.spec.errors import RunError
@@ -37,6 +38,15 @@ def checkpoint_tensors(model):
                 yield f"{layer}.experts.{number}.{kind}_proj.weight", part
 
 
+@torch.no_grad()
+def rounded_to_fp8(model):
+    model = copy.deepcopy(model)
+    for name, tensor in checkpoint_tensors(model):
+        if fp8.is_quantised(name):
+            tensor.copy_(fp8.dequantise(*fp8.quantise(tensor), tensor.dtype))
+    return model
+
+
 async def offer(engine, model, version, spoil=None):
     digests = {}
     for name, parameter in checkpoint_tensors(model):
@@ -56,14 +66,14 @@ async def refusal(update):
 
 
 @torch.no_grad()
-def worst_gap(models, prompt, response, temperature):
+def gaps(models, prompt, response, temperature):
     """Each token against the reference for the version that it claims."""
     versions = np.concatenate([np.full(count, version) for version, count in response.spans])
     wanted = torch.stack(
         [reference_logprobs(m, prompt, response.tokens, temperature) for m in models]
     )
     claimed = np.frombuffer(response.logprobs, np.float32)
-    return float(np.abs(wanted.numpy()[versions, range(len(versions))] - claimed).max())
+    return np.abs(wanted.numpy()[versions, range(len(versions))] - claimed)
 
 
 def begin(engine, prompt, begun, deadline=0):
@@ -129,6 +139,9 @@ async def main(run, device):
     replica, settings = run.plan.generators[0], run.plan.job.generation
     if run.config.model_type in ("qwen2", "qwen3"):  # a GPU's way, short of the capture
         decoder.has_fixed_addresses = lambda _: True
+    if settings.fp8 and device.type == "cpu":
+        sglang_engine.SERVER = "sglang_fp8_on_cpu"
+        os.chdir(Path(__file__).parent)
     kind = EmbeddedEngine if replica.engine == "embedded" else sglang_engine.SglangEngine
     engine, models = kind(run, replica, device, 0), [load_reference(run.model) for _ in range(2)]
     torch.manual_seed(0)
@@ -150,11 +163,13 @@ async def main(run, device):
     first = [(prompt, await task) for prompt, task in started]
     first += [(PROMPTS[1], whole) for _, whole in moved]
     again = [(prompt, await task) for prompt, task in start(1)]  # would hit any cached prefix
+    cast = [rounded_to_fp8(model) for model in models] if settings.fp8 else models
+    every_gap = np.concatenate([gaps(cast, *pair, settings.temperature) for pair in first + again])
+    swapped = np.concatenate([gaps(cast[::-1], *pair, settings.temperature) for pair in again])
     found = {
-        "worst_gap": max(worst_gap(models, *pair, settings.temperature) for pair in first + again),
-        "gap_if_swapped": max(
-            worst_gap(models[::-1], *pair, settings.temperature) for pair in again
-        ),
+        "worst_gap": float(every_gap.max()),
+        "mean_gap": float(every_gap.mean()),
+        "gap_if_swapped": float(swapped.max()),
         "spans": [response.spans for _, response in first],
         "later_spans": [response.spans for _, response in again],
         "endings": [

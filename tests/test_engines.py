@@ -22,25 +22,30 @@ STOP_TOKENS, MOST_TOKENS = [1, 7], 90
 
 
 @pytest.mark.parametrize(
-    ("engine", "family", "tp"),
+    ("engine", "family", "tp", "fp8"),
     [
-        ("embedded", "llama", 1),
-        ("embedded", "qwen2", 1),
-        ("embedded", "qwen3", 1),
-        ("embedded", "qwen3_moe", 1),
-        ("sglang", "llama", 1),
-        ("sglang", "qwen2", 2),  # with a vocabulary and an MLP that SGLang pads
-        ("sglang", "qwen3_moe", 2),
+        ("embedded", "llama", 1, False),
+        ("embedded", "qwen2", 1, False),
+        ("embedded", "qwen3", 1, True),
+        ("embedded", "qwen3_moe", 1, False),
+        ("sglang", "llama", 1, False),
+        ("sglang", "qwen2", 2, False),  # with a vocabulary and an MLP that SGLang pads
+        ("sglang", "qwen3_moe", 2, False),
+        ("sglang", "qwen3_moe", 2, True),
     ],
 )
 def test_responses_survive_new_weights_with_true_logprobs(
-    engine, family, tp, tiny_model, device, tmp_path, request
+    engine, family, tp, fp8, tiny_model, device, tmp_path, request, monkeypatch
 ):
+    import tiny
     import torch
 
     if device == "cuda" and torch.cuda.device_count() < tp:
         pytest.skip("NCCL needs a card for each rank")
-    exact = engine == "embedded" or device == "cpu"
+    real_fp8 = fp8 and engine == "sglang"
+    if real_fp8 and device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    exact = engine == "embedded" or (device == "cpu" and not fp8)
     plan = plan_for(
         tiny_model("qwen3"),
         device,
@@ -53,9 +58,18 @@ def test_responses_survive_new_weights_with_true_logprobs(
     cache = 448 if engine == "embedded" else 4096  # and too little, so that some are evicted
     replica = plan.generators[0].model_copy(update={"max_running": 8, "kv_tokens": cache})
     run = RunFolder(tmp_path)
-    run.plan_file.write_text(plan.model_copy(update={"generators": (replica,)}).to_json())
+    generation = plan.job.generation.model_copy(update={"fp8": fp8})
+    job = plan.job.model_copy(update={"generation": generation})
+    run.plan_file.write_text(
+        plan.model_copy(update={"generators": (replica,), "job": job}).to_json()
+    )
     write_record(run.info_file, RunInfo(model_folder="", stop_tokens=STOP_TOKENS))
-    shutil.copytree(tiny_model(family), run.model)
+    if real_fp8:  # every rank's matrices must be whole blocks
+        wide = {"num_key_value_heads": 4, "moe_intermediate_size": 256, "num_hidden_layers": 3}
+        monkeypatch.setitem(tiny.FAMILIES, family, tiny.FAMILIES[family] | wide)
+        tiny.save_model(family, run.model, "cuda")
+    else:
+        shutil.copytree(tiny_model(family), run.model)
 
     python = request.getfixturevalue("sglang_python") if engine == "sglang" else sys.executable
     with tempfile.TemporaryDirectory() as scratch:
@@ -71,7 +85,8 @@ def test_responses_survive_new_weights_with_true_logprobs(
                 os.killpg(checks.pid, signal.SIGKILL)
 
     found = json.loads((tmp_path / "found.json").read_text())
-    assert found["worst_gap"] < (1e-4 if exact else 0.2) and found["gap_if_swapped"] > 0.4
+    assert found["worst_gap"] < (1e-4 if exact else 0.2) or (real_fp8 and found["mean_gap"] < 0.1)
+    assert found["gap_if_swapped"] > 0.4
     assert any([version for version, _ in spans] == [0, 1] for spans in found["spans"])
     assert all([version for version, _ in spans] == [1] for spans in found["later_spans"])
     for length, last, truncated in found["endings"]:
@@ -87,3 +102,36 @@ def test_responses_survive_new_weights_with_true_logprobs(
         assert f"layers.2.mlp.{skipped}" in found["skipped_tensor"]
         assert found["cached"][0] == 0 and found["cached"][1] >= 39
         assert found["progress"] and set(found["left_behind"]) == {False}
+
+
+def test_fp8_rounding_keeps_four_bits_and_is_exact_in_bf16():
+    import torch
+
+    from areal_hex.generator import fp8
+
+    matrix = torch.randn(200, 300, generator=torch.Generator().manual_seed(0))
+    matrix[128:] *= 1e-6
+    matrix[:128, 256:] = 0
+    values, scales = fp8.quantise(matrix)
+    rounded = fp8.dequantise(values, scales, torch.float32)
+    assert scales.shape == (2, 3) and torch.equal(rounded, rounded.bfloat16().float())
+    floor = matrix.abs().amax(1, keepdim=True) * 1e-4
+    assert ((rounded - matrix).abs() <= matrix.abs() / 16 + floor).all()
+    assert not torch.equal(rounded, matrix.bfloat16().float())
+
+
+@pytest.mark.parametrize("words", [384, 97])
+def test_tokens_are_drawn_at_their_probabilities(words, device):
+    import torch
+
+    from areal_hex.generator.sampler import sample
+
+    probabilities = torch.zeros(2, words, device=device)
+    probabilities[0, 5] = 1
+    wanted = {0: 0.1, 3: 0.2, words // 2: 0.3, words - 1: 0.4}
+    for token, probability in wanted.items():
+        probabilities[1, token] = probability
+    random = torch.Generator(device).manual_seed(0)
+    (first, *tokens), _ = sample(probabilities, [0] + [1] * 10_000, random)
+    assert first == 5
+    assert {t: tokens.count(t) / 10_000 for t in set(tokens)} == pytest.approx(wanted, abs=0.02)

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 128
+from areal_hex.spec.fp8 import BLOCK
+
 FP8 = torch.float8_e4m3fn
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import secrets
 import socket
@@ -19,13 +20,15 @@ import torch
 
 from areal_hex.generator.draft import Draft
 from areal_hex.generator.sglang_server import KEY_VARIABLE
-from areal_hex.generator.sglang_weights import checksum, file_backed, rank_tensors
+from areal_hex.generator.sglang_weights import FP8_CONFIG, WeightsFile, checksum, rank_tensors
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.plan import FORESEEN_TOKENS, Generator, generator_reserve_gb
 from areal_hex.spec.run import RunFolder
 from areal_hex.weights.flat import DTYPES, require_equal
 from areal_hex.wire.messages import Response
 
+SERVER = "areal_hex.generator.sglang_server"
+HOPPER = (9, 0)
 SPARE_TOKENS = 16  # SGLang shortens a response that would come within a few tokens of its cache
 ABORT_AGAIN_SECONDS = 0.25
 SHARED_MEMORY = ("/dev/shm/sglang_loads_", "/dev/shm/sgl_shm_mq_")
@@ -36,7 +39,9 @@ class SglangEngine:
         self._run, self._replica, self._device, self._seed = run, replica, device, seed
         self._job = run.plan.job
         self._folder = Path(tempfile.mkdtemp())  # the node agent removes its TMPDIR
-        self.staged = file_backed(run.config.tensors(), DTYPES[run.plan.precision], self._folder)
+        dtype, in_fp8 = DTYPES[run.plan.precision], self._job.generation.fp8
+        self._file = WeightsFile(run.config.tensors(), dtype, in_fp8, self._folder)
+        self.staged = self._file.staged
         self._open: dict[int, set[asyncio.Future[None]]] = {}  # by group, each set by a recall
         # An abort is lost for good if it meets a request that a pause holds back.
         self._pause = asyncio.Lock()
@@ -68,7 +73,11 @@ class SglangEngine:
             "grammar-backend": "none",
             "log-level": "error",  # at `info` it prints its key
         }
+        if self._job.generation.fp8:
+            flags["json-model-override-args"] = json.dumps({"quantization_config": FP8_CONFIG})
         if self._device.type == "cuda":
+            if torch.cuda.get_device_capability() != HOPPER:
+                flags["fp8-gemm-backend"] = "triton"  # on Blackwell, DeepGEMM repacks the scales
             memory = plan.cluster.pools[replica.pool].gpu.memory_gb
             reserve = generator_reserve_gb(memory, plan.shape, plan.precision, replica.tp)
             flags["mem-fraction-static"] = round(1 - reserve / memory, 3)
@@ -111,7 +120,7 @@ class SglangEngine:
             if self._replica.tp > 1:
                 environment["SGLANG_CPU_OMP_THREADS_BIND"] = binding
         self._server = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "areal_hex.generator.sglang_server", *self._flags()),
+            *(sys.executable, "-m", SERVER, *self._flags()),
             env=environment,
             stdin=asyncio.subprocess.DEVNULL,
         )
@@ -235,13 +244,12 @@ class SglangEngine:
 
     def _expected_checksums(self, digests: dict[str, int]) -> list[dict[str, int]]:
         self.staged.verify(digests)
+        self._file.write(self._device)
         shape, tp = self._run.config, self._replica.tp
         return [
             {
                 name: checksum(parts, self._device)
-                for name, parts in rank_tensors(
-                    shape, self.staged, tp, rank, self._device.type == "cpu"
-                )
+                for name, parts in rank_tensors(shape, self._file, tp, rank, self._device)
             }
             for rank in range(tp)
         ]

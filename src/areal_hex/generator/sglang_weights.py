@@ -2,15 +2,16 @@
 
 import hashlib
 import json
+import math
 import mmap
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
+from areal_hex.generator import fp8, matrices
 from areal_hex.spec.architecture import EMBEDDING, HEAD, Shapes
 from areal_hex.spec.model import ModelShape
 from areal_hex.weights.flat import FlatWeights, raw_bytes, size_of
@@ -22,32 +23,75 @@ CPU_MLP_MULTIPLE = 32
 FUSED = {
     r"experts\.\d+\.(gate|up)_proj\.weight": "experts.w13_weight",
     r"experts\.\d+\.down_proj\.weight": "experts.w2_weight",
-    r"[qkv]_proj": "qkv_proj",
-    r"(gate|up)_proj": "gate_up_proj",
+    **matrices.FUSED,
+}
+TYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32", fp8.FP8: "F8_E4M3"}
+SCALE = "_scale_inv"
+FP8_CONFIG = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [fp8.BLOCK, fp8.BLOCK],
 }
 
 
-def file_backed(shapes: Shapes, dtype: torch.dtype, folder: Path) -> FlatWeights:
-    """Weights in memory that also read as `folder/model.safetensors`, and vanish with us."""
-    layout = FlatWeights(shapes, torch.empty(0))
+def _memory_file(
+    layout: dict[str, tuple[tuple[int, ...], torch.dtype]], folder: Path
+) -> tuple[torch.Tensor, matrices.Tensors]:
+    """Bytes and their tensors, which also read as `folder/model.safetensors` while we live."""
+    bounds, end = {}, 0
+    for name, (shape, dtype) in layout.items():
+        bounds[name] = (end, end := end + math.prod(shape) * dtype.itemsize)
     header = json.dumps(
         {
-            name: {
-                "dtype": "BF16" if dtype == torch.bfloat16 else "F32",
-                "shape": shapes[name],
-                "data_offsets": [bound * dtype.itemsize for bound in bounds],
-            }
-            for name, bounds in layout.bounds.items()
+            name: {"dtype": TYPE_NAMES[dtype], "shape": shape, "data_offsets": bounds[name]}
+            for name, (shape, dtype) in layout.items()
         }
     ).encode()
     header += b" " * (-(8 + len(header)) % 64)
     start = 8 + len(header)
     descriptor = os.memfd_create("weights")
-    os.ftruncate(descriptor, start + size_of(shapes) * dtype.itemsize)
+    os.ftruncate(descriptor, start + end)
     memory = mmap.mmap(descriptor, 0)
     memory[:start] = len(header).to_bytes(8, "little") + header
     (folder / "model.safetensors").symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
-    return FlatWeights(shapes, torch.frombuffer(memory, dtype=dtype, offset=start))
+    data = torch.frombuffer(memory, dtype=torch.uint8, offset=start)
+    return data, {
+        name: data[slice(*bounds[name])].view(dtype).view(shape)
+        for name, (shape, dtype) in layout.items()
+    }
+
+
+class WeightsFile:
+    """The staged weights themselves or, in FP8, a quantised copy of them.
+
+    SGLang's own quantisation replaces its parameters, after which it cannot load an update.
+    """
+
+    def __init__(self, shapes: Shapes, dtype: torch.dtype, in_fp8: bool, folder: Path) -> None:
+        layout = {name: (shape, dtype) for name, shape in shapes.items()}
+        for name in filter(fp8.is_quantised, shapes if in_fp8 else ()):
+            layout[name] = shapes[name], fp8.FP8
+            layout[name + SCALE] = tuple(size // fp8.BLOCK for size in shapes[name]), torch.float32
+        data, self._tensors = _memory_file(layout, folder)
+        self._in_fp8 = in_fp8
+        buffer = torch.empty(size_of(shapes), dtype=dtype) if in_fp8 else data.view(dtype)
+        self.staged = FlatWeights(shapes, buffer)
+
+    def write(self, device: torch.device) -> None:
+        for name in self.staged.shapes if self._in_fp8 else ():
+            if fp8.is_quantised(name):
+                values, scales = fp8.quantise(self.staged[name].to(device))
+                self._tensors[name].copy_(values)
+                self._tensors[name + SCALE].copy_(scales)
+            else:
+                self._tensors[name].copy_(self.staged[name])
+
+    def as_checked(self, name: str, device: torch.device) -> torch.Tensor:
+        """SGLang's checker multiplies FP8 values by their scales, which loses nothing."""
+        if name + SCALE not in self._tensors:
+            return self.staged[name]
+        values, scales = (self._tensors[part].to(device) for part in (name, name + SCALE))
+        return fp8.dequantise(values, scales, torch.bfloat16)
 
 
 def _shard(
@@ -70,23 +114,12 @@ def _shard(
 
 
 def rank_tensors(
-    shape: ModelShape, weights: FlatWeights, tp: int, rank: int, on_cpu: bool
+    shape: ModelShape, file: WeightsFile, tp: int, rank: int, device: torch.device
 ) -> Iterator[tuple[str, list[torch.Tensor]]]:
     """Each parameter of one SGLang rank, under its name there, as the parts that it stacks."""
-    stacks: dict[str, list[str]] = {}
-    for name in weights.shapes:
-        fused = name
-        for pattern, replacement in FUSED.items():
-            fused = re.sub(pattern, replacement, fused)
-        stacks.setdefault(fused, []).append(name)
-    for fused, names in stacks.items():
-        yield (
-            fused,
-            [
-                _shard(name, weights[name], shape.num_key_value_heads, tp, rank, on_cpu)
-                for name in names
-            ],
-        )
+    split = shape.num_key_value_heads, tp, rank, device.type == "cpu"
+    for fused, names in matrices.stacks(file.staged, FUSED).items():
+        yield fused, [_shard(name, file.as_checked(name, device), *split) for name in names]
 
 
 def checksum(parts: list[torch.Tensor], device: torch.device) -> int:
