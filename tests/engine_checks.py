@@ -135,7 +135,11 @@ async def cached_prompt_tokens(engine, prompt):
     return sorted(cached)
 
 
-async def main(run, device):
+async def main(run, device, weights):
+    if weights == "fp8":  # past the plan's own check, which refuses SGLang's FP8 on a CPU
+        generation = run.plan.job.generation.model_copy(update={"fp8": True})
+        job = run.plan.job.model_copy(update={"generation": generation})
+        run.plan = run.plan.model_copy(update={"job": job})
     replica, settings = run.plan.generators[0], run.plan.job.generation
     if run.config.model_type in ("qwen2", "qwen3"):  # a GPU's way, short of the capture
         decoder.has_fixed_addresses = lambda _: True
@@ -202,6 +206,6 @@ async def main(run, device):
 
 if __name__ == "__main__":
     asyncio.new_event_loop().run_until_complete(
-        main(RunFolder(Path(sys.argv[1])), torch.device(sys.argv[2]))
+        main(RunFolder(Path(sys.argv[1])), torch.device(sys.argv[2]), sys.argv[3])
     )
     os._exit(0)

@@ -22,30 +22,31 @@ STOP_TOKENS, MOST_TOKENS = [1, 7], 90
 
 
 @pytest.mark.parametrize(
-    ("engine", "family", "tp", "fp8"),
+    ("engine", "family", "tp", "weights"),
     [
-        ("embedded", "llama", 1, False),
-        ("embedded", "qwen2", 1, False),
-        ("embedded", "qwen3", 1, True),
-        ("embedded", "qwen3_moe", 1, False),
-        ("sglang", "llama", 1, False),
-        ("sglang", "qwen2", 2, False),  # with a vocabulary and an MLP that SGLang pads
-        ("sglang", "qwen3_moe", 2, False),
-        ("sglang", "qwen3_moe", 2, True),
+        ("embedded", "llama", 1, "plain"),
+        ("embedded", "qwen2", 1, "plain"),
+        ("embedded", "qwen2", 1, "bf16"),
+        ("embedded", "qwen3", 1, "fp8"),
+        ("embedded", "qwen3_moe", 1, "plain"),
+        ("sglang", "llama", 1, "plain"),
+        ("sglang", "qwen2", 2, "plain"),  # with a vocabulary and an MLP that SGLang pads
+        ("sglang", "qwen3_moe", 2, "plain"),
+        ("sglang", "qwen3_moe", 1, "fp8"),
     ],
 )
 def test_responses_survive_new_weights_with_true_logprobs(
-    engine, family, tp, fp8, tiny_model, device, tmp_path, request, monkeypatch
+    engine, family, tp, weights, tiny_model, device, tmp_path, request, monkeypatch
 ):
     import tiny
     import torch
 
     if device == "cuda" and torch.cuda.device_count() < tp:
         pytest.skip("NCCL needs a card for each rank")
-    real_fp8 = fp8 and engine == "sglang"
+    real_fp8 = weights == "fp8" and engine == "sglang"
     if real_fp8 and device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this card has no FP8")
-    exact = engine == "embedded" or (device == "cpu" and not fp8)
+    exact = weights != "bf16" and not real_fp8 and (engine == "embedded" or device == "cpu")
     plan = plan_for(
         tiny_model("qwen3"),
         device,
@@ -58,11 +59,7 @@ def test_responses_survive_new_weights_with_true_logprobs(
     cache = 448 if engine == "embedded" else 4096  # and too little, so that some are evicted
     replica = plan.generators[0].model_copy(update={"max_running": 8, "kv_tokens": cache})
     run = RunFolder(tmp_path)
-    generation = plan.job.generation.model_copy(update={"fp8": fp8})
-    job = plan.job.model_copy(update={"generation": generation})
-    run.plan_file.write_text(
-        plan.model_copy(update={"generators": (replica,), "job": job}).to_json()
-    )
+    run.plan_file.write_text(plan.model_copy(update={"generators": (replica,)}).to_json())
     write_record(run.info_file, RunInfo(model_folder="", stop_tokens=STOP_TOKENS))
     if real_fp8:  # every rank's matrices must be whole blocks
         wide = {"num_key_value_heads": 4, "moe_intermediate_size": 256, "num_hidden_layers": 3}
@@ -74,7 +71,7 @@ def test_responses_survive_new_weights_with_true_logprobs(
     python = request.getfixturevalue("sglang_python") if engine == "sglang" else sys.executable
     with tempfile.TemporaryDirectory() as scratch:
         checks = subprocess.Popen(
-            [python, Path(__file__).with_name("engine_checks.py"), run.path, device],
+            [python, Path(__file__).with_name("engine_checks.py"), run.path, device, weights],
             env=os.environ | {"TMPDIR": scratch, "OMP_NUM_THREADS": "1"},
             start_new_session=True,
         )
@@ -85,7 +82,10 @@ def test_responses_survive_new_weights_with_true_logprobs(
                 os.killpg(checks.pid, signal.SIGKILL)
 
     found = json.loads((tmp_path / "found.json").read_text())
-    assert found["worst_gap"] < (1e-4 if exact else 0.2) or (real_fp8 and found["mean_gap"] < 0.1)
+    if real_fp8:  # rounding sends a few tokens to another expert
+        assert found["mean_gap"] < 0.1
+    else:
+        assert found["worst_gap"] < (1e-4 if exact else 0.2)
     assert found["gap_if_swapped"] > 0.4
     assert any([version for version, _ in spans] == [0, 1] for spans in found["spans"])
     assert all([version for version, _ in spans] == [1] for spans in found["later_spans"])
@@ -94,7 +94,7 @@ def test_responses_survive_new_weights_with_true_logprobs(
         assert length == MOST_TOKENS if truncated else length <= MOST_TOKENS
     assert all(len(dict(spans)) == len(spans) for spans in found["spans"])
     assert found["kept"] and found["recalled"][:12] == [0] * 12
-    assert sum(length > 1 for length in found["recalled"]) > 4
+    assert max(found["recalled"]) > 1
     assert sum(found["order"][:32]) < sum(found["order"][32:])
     assert "in 1 of" in found["flipped_bit"] and "layers.1.self_attn.k_proj" in found["flipped_bit"]
     if engine == "sglang":

@@ -103,28 +103,26 @@ class Cache:
         heads, dim = self._heads, self._dim
         shared = self._range(heads) // (heads // self._kv_heads)
         blocks = (pages.int()[:, None] * self._kv_heads + shared).view(-1, 1)
-        key_lines, value_lines = (blocks * n + self._range(n) for n in (dim, PAGE))
         mask = torch.where(self._range(PAGE) < filled[:, None, None], 0.0, -torch.inf)
-        owners, zeros = rows[:, None].expand(-1, heads), mask.new_zeros(count, heads, dim)
+        owners = rows[:, None, None].expand(-1, heads, 1)
+        zero, zeros = (mask.new_zeros(count, heads, width) for width in (1, dim))
 
-        def weighted(lines: Tensor, table: Tensor, weights: Tensor) -> Tensor:
-            weights = weights.to(table.dtype).view(lines.shape)
-            sums = F.embedding_bag(
-                lines, table.flatten(0, 2), mode="sum", per_sample_weights=weights
-            )
-            return sums.view(len(rows), heads, -1).float()
+        def weighted_sums(cache: Tensor) -> Callable[[int, Tensor], Tensor]:
+            size, width = cache.shape[-2:]
+            lines = (blocks * size + self._range(size)).flatten()
+            starts, tables = self._range(len(blocks)) * size, cache.flatten(1, 3).unbind()
+            return lambda layer, weights: torch.embedding_bag(
+                tables[layer], lines, starts, per_sample_weights=weights.view(-1).to(cache.dtype)
+            )[0].view(-1, heads, width)
+
+        of_keys, of_values = weighted_sums(self._keys), weighted_sums(self._values)
 
         def attend(layer: int, queries: Tensor) -> Tensor:
-            keys, values = self._layers[layer]
-            scores = weighted(key_lines, keys, queries.index_select(0, rows))
-            scores = mask.add(scores, alpha=dim**-0.5)
-            top = zeros[..., 0].scatter_reduce(
-                0, owners, scores.amax(2), "amax", include_self=False
-            )
-            shares = scores.sub_(top.index_select(0, rows)[..., None]).exp_()
-            totals = zeros[..., 0].scatter_add(0, owners, shares.sum(2))
-            mixed = zeros.index_add(0, rows, weighted(value_lines, values, shares))
-            return mixed.div_(totals[..., None]).to(queries.dtype)
+            scores = mask.add(of_keys(layer, queries.index_select(0, rows)), alpha=dim**-0.5)
+            top = zero.scatter_reduce(0, owners, scores.amax(2, True), "amax", include_self=False)
+            shares = scores.sub_(top.gather(0, owners)).exp_()
+            mixed = zeros.index_add(0, rows, of_values(layer, shares).float())
+            return mixed.div_(zero.scatter_add(0, owners, shares.sum(2, True))).to(queries.dtype)
 
         return attend
 

@@ -142,8 +142,8 @@ class Decoder:
         for layer in range(config.num_hidden_layers):
             at = f"model.layers.{layer}."
             qkv = self._linear(self._norm(x, at + "input_layernorm."), at + "self_attn.qkv_proj.")
-            qkv = qkv.view(len(x), -1, dim)
-            queries, keys, values = qkv.split([heads, kv_heads, kv_heads], 1)
+            qkv = qkv.view(-1, heads + 2 * kv_heads, dim)
+            queries, keys, values = qkv.split_with_sizes([heads, kv_heads, kv_heads], 1)
             if config.qk_norm:
                 queries.copy_(self._norm(queries, at + "self_attn.q_norm."))
                 keys.copy_(self._norm(keys, at + "self_attn.k_norm."))

@@ -79,7 +79,9 @@ class SglangEngine:
             if torch.cuda.get_device_capability() != HOPPER:
                 flags["fp8-gemm-backend"] = "triton"  # on Blackwell, DeepGEMM repacks the scales
             memory = plan.cluster.pools[replica.pool].gpu.memory_gb
-            reserve = generator_reserve_gb(memory, plan.shape, plan.precision, replica.tp)
+            reserve = generator_reserve_gb(
+                memory, plan.shape, plan.precision, replica.tp, self._job.generation.fp8
+            )
             flags["mem-fraction-static"] = round(1 - reserve / memory, 3)
             flags["cuda-graph-max-bs-decode"] = replica.max_running  # its default goes by the card
             flags["moe-runner-backend"] = "triton"  # the others reorder the experts' weights
