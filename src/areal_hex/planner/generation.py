@@ -13,6 +13,7 @@ import numpy as np
 
 from areal_hex.costs.generation import decode_cost, generation_precision
 from areal_hex.costs.links import IN_NODE
+from areal_hex.planner.backlog import Backlog
 from areal_hex.planner.replicas import allowed_kinds, cache_tokens
 from areal_hex.planner.workload import Workload
 
@@ -127,11 +128,10 @@ class Generators:
         )
         # Work comes in whole groups, so half of one is still queued when the gate closes.
         self._queued = (GATES > 0) * (group - 1) / 2 * self._mean / self._running * self._pass
-        self._left_to_wait = self._draining[..., -3:-2] - self._draining[..., :-2]
-        # A group is ready with its longest response.
-        of_group = np.diff(lengths.weights.cumsum() ** group, prepend=0)
-        beyond = values - self._passes[:-2, None]
-        self._unready, self._unready_passes = (beyond > 0) @ of_group, beyond.clip(0) @ of_group
+        self._grading, self._early_work = (
+            Backlog(lengths, size, self._longest, self._passes, self._draining)
+            for size in (1, group)
+        )
 
     @property
     def peak_rates(self) -> np.ndarray:
@@ -145,14 +145,11 @@ class Generators:
             running = 1.1 * running + self._work.job.batch.responses_per_prompt
         return running.clip(1, self._running[:, -1, 0] + 1e-6).astype(int).tolist()
 
-    def _unhidden(self, early: float, full: np.ndarray) -> np.ndarray:
-        """Of `early` seconds of work on a lone batch, those left when its last group is ready."""
-        passes = full / self._pass
-        unready = self._unready_passes / (passes + self._tokens[:, -1])[..., None]
-        unready[:, :, 0] = self._unready
-        behind = (early * unready.clip(0, 1) - self._left_to_wait).max(-1)
-        since_first = (full - self._unready_passes[0] * self._pass).clip(0)
-        return np.maximum(behind, early - since_first - self._left_to_wait[..., 0]).clip(0)
+    def _backlog(self, early: float, full: np.ndarray) -> np.ndarray:
+        """Seconds from a batch's last response until it is graded, and the `early` work is done."""
+        filled = full, self._pass, full / self._pass + self._tokens[:, -1]
+        grading = self._grading.seconds(self._work.reward_seconds, *filled)
+        return grading + (self._early_work.seconds(early, *filled) if early else 0)
 
     def capacity(self, step: float, held: Held) -> Capacity:
         """In steps of `step` seconds."""
@@ -172,8 +169,7 @@ class Generators:
         tokens = self._running * (full / self._pass + drained(self._tokens))
         # A response has `staleness` whole steps, and its last one until the trainer needs it.
         last = step - lost - self._swap - self._refill * drained(self._left) - full
-        if early and not staleness:
-            last -= self._unhidden(early, full)
+        last -= self._backlog(early, full)
         last_passes = np.interp(sum(_locate(self._draining, last)), grid, self._passes)
         last_passes += last.clip(-full, 0) / self._pass
         spare = staleness * passes + last_passes - self._needed

@@ -131,12 +131,11 @@ class Prober:
         self, step: float, branches: list[Branch], purse: Purse, aim: Aim, effort: Effort
     ) -> Outcome:
         work, queue, undecided, splits = self.work, deque(branches), [], 0
-        longest = step - (0 if work.job.max_staleness else work.reward_seconds)
         if step < work.reward_seconds or not self.generators.kinds:
             return Outcome(None, [])
         while queue:
             branch = queue.popleft()
-            branch = branch._replace(high=min(branch.high, longest))
+            branch = branch._replace(high=min(branch.high, step))
             if branch.high < branch.low:
                 continue
             hopeful = self.shares(step, self._least_held(branch))
@@ -156,7 +155,7 @@ class Prober:
             held = self.held(trainer, branch.reach)
             if not np.array_equal(real := self.shares(step, held), hopeful):
                 found, _ = best_fleet(real, trainer.blocks, trainer.spent, purse, aim)
-            if found and held.seconds <= longest:
+            if found and held.seconds <= step:
                 others = (self._narrowed(other, step, purse) for other in (*queue, *undecided))
                 kept = [branch, *(other for other in others if len(other.outlines))]
                 return Outcome(self.design(trainer, held, found.counts), kept)

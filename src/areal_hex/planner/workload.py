@@ -51,8 +51,7 @@ class Workload:
 
     def shortest_step(self, held: float) -> float:
         """With generators of any speed, and a trainer that is `held` so many seconds a step."""
-        overlaps = self.job.max_staleness > 0
-        return max(held, self.reward_seconds) if overlaps else held + self.reward_seconds
+        return max(held, self.reward_seconds)
 
     def on(self, cluster: Cluster) -> "Workload":
         pools = {name: pool for name, pool in cluster.pools.items() if name in self.pools}
