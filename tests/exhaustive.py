@@ -15,7 +15,7 @@ from areal_hex.planner.replicas import Kind
 from areal_hex.planner.training import split_layers
 from areal_hex.planner.workload import SIZES, describe
 from areal_hex.spec.cluster import Cluster
-from areal_hex.spec.job import Job
+from areal_hex.spec.job import Algorithm, Job
 from areal_hex.spec.model import KNOWN_SHAPES, load_shape
 
 GPUS = ["a10", "a100-40", "a100-80", "b200", "h100", "h20", "h200", "h800", "l40s", "mi300x"]
@@ -54,7 +54,8 @@ def random_problem(seed, fewest_gpus, most_gpus):
         between_pools_gb_per_s=rng.choice([1.5, 3, 10]),
         services={"reward_workers": 64},
     )
-    return job, cluster, load_shape(job.model)
+    algorithm = Algorithm(advantages=rng.choice(["batch", "group"]))
+    return job.model_copy(update={"algorithm": algorithm}), cluster, load_shape(job.model)
 
 
 def _take(free, pool, size, count):

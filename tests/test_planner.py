@@ -38,9 +38,9 @@ def plan_of(model, pools, goal=None, cluster=None, **job):
 
 
 @functools.cache
-def paper(size="7b", profile="paper", **goal):
+def shipped(size, profile):
     job = load_job(EXAMPLES / f"r1-distill-{size}.yaml")
-    return make_plan(job, load_cluster(PROFILES / f"{profile}.yaml"), load_shape(job.model), **goal)
+    return make_plan(job, load_cluster(PROFILES / f"{profile}.yaml"), load_shape(job.model))
 
 
 def check_can_run(plan, tmp_path):
@@ -130,9 +130,9 @@ def test_every_plan_can_run(pools, model, tokens, prompts, staleness, tmp_path_f
     ],
 )
 def test_shipped_jobs_plan_the_same_every_time(size, profile, tmp_path):
-    plan = paper(size, profile)
+    plan = shipped(size, profile)
     check_can_run(plan, tmp_path)
-    assert plan.to_json() == paper.__wrapped__(size, profile).to_json()
+    assert plan.to_json() == shipped.__wrapped__(size, profile).to_json()
 
 
 @pytest.mark.slow
@@ -168,6 +168,7 @@ def test_arithmetic_trains_and_bandwidth_generates():
     assert sum(replica.tp for replica in plan.generators if replica.pool == "wide") == 8
 
 
+@pytest.mark.slow
 def test_a_tight_deadline_calls_for_a_higher_tp():
     def widest(staleness):
         plan = plan_of(
@@ -183,12 +184,15 @@ def test_a_tight_deadline_calls_for_a_higher_tp():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("staleness", [0, 1, 4])
-def test_the_simulator_agrees_with_the_prediction(staleness):
+@pytest.mark.parametrize(
+    ("staleness", "advantages"), [(0, "batch"), (0, "group"), (1, "batch"), (4, "batch")]
+)
+def test_the_simulator_agrees_with_the_prediction(staleness, advantages):
     plan = plan_of(
         SMALL,
         {gpu: {"gpu": gpu, "gpus_per_node": 4} for gpu in ("h100", "l40s")},
         max_staleness=staleness,
+        algorithm={"advantages": advantages},
         batch={"prompts": 96},
         generation={"max_new_tokens": 8192},
         lengths={"response_mean": 3000},
@@ -197,6 +201,7 @@ def test_the_simulator_agrees_with_the_prediction(staleness):
     assert played.tokens_per_s == pytest.approx(plan.predicted.tokens_per_s, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_published_method_uses_every_gpu_and_is_not_faster(tmp_path):
     pools = {gpu: {"gpu": gpu, "gpus_per_node": 4, "nodes": 2} for gpu in ("h800", "h20")}
     job = {"generation": {"max_new_tokens": 8192}}
@@ -233,7 +238,7 @@ def test_alternatives_are_plans_of_their_own():
     assert 0 < others["three quarters generate"].tokens_per_s <= plan.predicted.tokens_per_s * 1.001
 
 
-PAIR = {name: {"gpu": "h100", "gpus_per_node": 1} for name in "ab"}
+PAIR = {name: {"gpu": "h100", "gpus_per_node": 1, "usd_per_gpu_hour": 2} for name in "ab"}
 
 
 def test_weights_travel_beside_the_step_unless_it_must_wait_for_them():
@@ -376,7 +381,7 @@ def test_pins_and_experts(tmp_path):
 
 def test_among_equal_gpus_the_cheaper_are_used():
     pools = {
-        name: {"gpu": "h100", "nodes": 8, "gpus_per_node": 8, "usd_per_gpu_hour": price}
+        name: {"gpu": "h100", "nodes": 4, "gpus_per_node": 8, "usd_per_gpu_hour": price}
         for name, price in (("dear", 9), ("cheap", 1))
     }
     plan = plan_of(SMALL, pools, batch={"prompts": 4})
@@ -384,24 +389,29 @@ def test_among_equal_gpus_the_cheaper_are_used():
 
 
 def test_budget_and_target():
-    fastest, capped = paper().predicted, paper(budget=60).predicted
+    def within(**goal):
+        pool = {"gpu": "h100", "gpus_per_node": 6, "usd_per_gpu_hour": 15}
+        return plan_of(SMALL, {"p": pool}, goal).predicted
+
+    fastest, capped = within(), within(budget=60)
     assert (
         capped.usd_per_hour <= 60 < fastest.usd_per_hour
         and capped.tokens_per_s < fastest.tokens_per_s
     )
-    enough = paper(target=capped.tokens_per_s * 0.7).predicted
+    enough = within(target=capped.tokens_per_s * 0.7)
     assert (
         enough.tokens_per_s >= capped.tokens_per_s * 0.7
         and enough.usd_per_hour < capped.usd_per_hour
     )
     with pytest.raises(InputError, match="cheapest plan that fits costs"):
-        paper(budget=1)
+        within(budget=1)
     with pytest.raises(InputError, match="out of reach"):
-        paper(target=1e9)
+        within(target=1e9)
     with pytest.raises(InputError, match="set usd_per_gpu_hour for p"):
         plan_of(SMALL, {"p": {"gpu": "h100", "gpus_per_node": 4}}, {"budget": 5})
 
 
+@pytest.mark.slow
 def test_a_model_that_no_pool_holds_spans_them_with_layers_by_strength():
     gpus = {"a": "h100", "b": "a100-80", "c": "l40s", "d": "a100-40", "e": "h20"}
     plan = plan_of(
@@ -426,7 +436,10 @@ def test_a_model_that_no_pool_holds_spans_them_with_layers_by_strength():
     assert fast.layers > 3 * slow.layers
 
 
-@pytest.mark.parametrize(("stages", "dp", "racks"), [(1, 3, [{1, 3, 4}]), (2, 2, [{0, 4}, {2, 3}])])
+@pytest.mark.parametrize(
+    ("stages", "dp", "racks"),
+    [(1, 3, [{1, 3, 4}]), pytest.param(2, 2, [{0, 4}, {2, 3}], marks=pytest.mark.slow)],
+)
 def test_the_trainer_stays_on_fast_links(stages, dp, racks):
     def speed(one, other):
         if any({one, other} <= rack for rack in racks):
@@ -476,7 +489,7 @@ def test_the_trainer_stays_on_fast_links(stages, dp, racks):
     ],
 )
 def test_an_edited_plan_that_cannot_run_is_refused(edit, cause, tmp_path):
-    stored = json.loads(paper("1.5b", "paper").to_json())
+    stored = json.loads(shipped("1.5b", "paper").to_json())
     edit(stored)
     (tmp_path / "plan.json").write_text(json.dumps(stored))
     with pytest.raises(InputError, match=cause):
