@@ -376,6 +376,17 @@ def test_the_trainer_starts_early_once_it_has_enough_to_work_on():
     assert sent(controller, m.Train)
 
 
+def test_fp8_generation_that_strays_from_the_trainer_ends_the_run():
+    batch = {"prompts": 2, "responses_per_prompt": 1}
+    controller = started(Job(model="a/b", batch=batch, generation={"fp8": True}), [1])
+    for group in range(4):
+        controller.handle(m.generator_name(0), m.Generated(group, 0, tokens(1)), 0)
+        controller.handle(m.REWARD, m.Graded(group, 0, 0), 0)
+    controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.1, 0), 0)
+    with pytest.raises(RunError, match=r"logprob_gap is 0\.50 in step 2.*fp8=false"):
+        controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.5, 0), 0)
+
+
 def test_a_deadline_names_the_role_that_made_no_progress():
     watchdog = Watchdog(Timeouts(start_seconds=50, stall_seconds=10), now=0)
     watchdog.check({"generator-1"}, {}, now=49)

@@ -18,6 +18,7 @@ from areal_hex.wire import messages as m
 from areal_hex.wire.messages import REWARD, TRAINER
 
 FEWEST_FAILURES_TO_GIVE_UP = 16
+MOST_FP8_GAP = 0.3  # three times what it costs a 135M model, and small models suffer most
 
 
 class Send(NamedTuple):
@@ -241,6 +242,11 @@ class Controller:
         self._send(TRAINER, message)
 
     def _trained(self, trained: m.Trained) -> None:
+        if self._job.generation.fp8 and (gap := trained.logprob_gap or 0) > MOST_FP8_GAP:
+            raise RunError(
+                f"logprob_gap is {gap:.2f} in step {self.version + 1}, above {MOST_FP8_GAP}: "
+                "FP8 is too coarse for this model; `resume` with --set generation.fp8=false"
+            )
         self.effects += step_records(self._batch, self.version, trained, self._failed, self._now)
         self.version, self._batch, self._trainer_task, self._failed = self.version + 1, [], None, 0
         if self._pacer:
