@@ -53,7 +53,7 @@ def _solve(
         + [n * round(purse.prices[pool] * SIZE[size] * USD) for (pool, size), n in counts.items()]
     )
     solver.Add(delivered >= WHOLE)
-    solver.Add(price <= round(purse.cap * USD))
+    solver.Add(price <= int(purse.cap * USD))
     solver.Minimize(price if aim == "price" else -delivered)
     if (status := solver.Solve()) not in (solver.OPTIMAL, solver.FEASIBLE):
         return None, status == solver.INFEASIBLE

@@ -88,7 +88,7 @@ class Search:
             if step > FOREVER:
                 return best, low
             low, step = low if best.branches else step, step * (1.5 if step < 100 * low else 100)
-        high, branches = step, best.branches
+        high, branches = min(step, best.design.step), best.branches
         while high > low * (1 + self._good_enough):
             step = math.sqrt(low * high)
             found = attempt(step, branches, THOROUGH)
@@ -99,7 +99,7 @@ class Search:
                 continue
             high, branches = step, found.branches
             if found.design and best.design and found.design.step <= best.design.step:
-                best = found
+                best, high = found, min(high, found.design.step)
         return self._descend(best, low, lambda design: design.step, attempt, low), low
 
     def cheapest(self, step: float, budget: float, best: Outcome | None = None) -> Design | None:
