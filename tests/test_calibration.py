@@ -88,7 +88,7 @@ def test_on_a_shared_device_each_second_counts_once():
     assert (step.seconds, first.seconds, second.update_seconds, second.seconds) == (3, 7, 3, 2)
 
 
-def write_run(path, plan, truth, lengths):
+def write_run(path, plan, truth, lengths, grad_norm=1):
     """The run that `plan` would leave on the cluster `truth`, with one length in each step."""
     run, count = RunFolder(path), plan.job.batch.responses
     attempt, size = run.new_attempt(1), plan.shape.parameters * 2
@@ -109,6 +109,7 @@ def write_run(path, plan, truth, lengths):
             TrainerTiming(version + 1, trainer.minibatch_seconds([length] * count, False), 8, 2),
         ]
         step = {"step": version + 1, "response_tokens": tokens, "responses": count}
+        step["grad_norm"] = grad_norm
         steps.append(
             dict.fromkeys(StepRecord.__struct_fields__, 0) | step | {"prompt_mean": PROMPT}
         )
@@ -176,6 +177,12 @@ def test_a_run_gives_its_lengths_and_their_growth(plan, tmp_path, calibrate):
     assert "never overwrites" in calibrate(run, expect=2)
 
 
+def test_steps_that_equal_rewards_let_the_trainer_skip_do_not_time_it(plan, tmp_path, calibrate):
+    run = write_run(tmp_path / "run", plan, plan.cluster, [1000] * 3, grad_norm=0)
+    sides = json.loads(calibrate(run, more=["--json"]))["sides"]
+    assert [side["side"] for side in sides if side["basis"] == "this cluster"] == ["generation"]
+
+
 def test_calibrate_refuses_what_it_cannot_learn_from(plan, tmp_path, calibrate):
     short = write_run(tmp_path / "short", plan, plan.cluster, [1000])
     assert "did 1 steps, too few" in calibrate(short, expect=2)
@@ -212,6 +219,7 @@ def test_calibrate_measures_a_pool_through_slurm(tiny_model, tmp_path):
 
     trial = tmp_path / "out/trial-1"
     assert cli_json("status", trial)["state"] == "stopped"
+    assert all(step["grad_norm"] for step in read_lines(trial / "metrics.jsonl"))
     made = [t["tokens"] for t in read_lines(trial / "attempts/1/timings.jsonl") if "tokens" in t]
     assert made[:2] == [step["response_tokens"] for step in read_lines(trial / "metrics.jsonl")[:2]]
     # A CPU is far slower than the card that it stands in for, and the plan now knows.

@@ -76,8 +76,9 @@ class Evidence:
             predict = functools.partial(self._generation, replica, columns)
             yield Times("generation", frozenset([replica.pool]), columns["seconds"], predict)
         pools = frozenset(stage.pool for stage in self._plan.trainer.stages)
-        predict = functools.partial(self._training, [self._batch(t.step) for t in self.steps])
-        yield Times("training", pools, np.array([t.seconds for t in self.steps]), predict)
+        if steps := [t for t in self.steps if self._records[t.step].grad_norm]:  # else all skipped
+            predict = functools.partial(self._training, [self._batch(t.step) for t in steps])
+            yield Times("training", pools, np.array([t.seconds for t in steps]), predict)
 
     def _generation(
         self, replica: Generator, did: dict[str, np.ndarray], cluster: Cluster

@@ -1,6 +1,7 @@
 """Calibrating from some runs: the corrected cluster and job as new files, and what changed."""
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 
 from msgspec import Struct
@@ -52,7 +53,8 @@ def calibrate_from(plan: Plan, runs: Sequence[RunFolder], folder: Path) -> Resul
     times = [found for run in evidence for found in run.times()]
     speeds = median_speeds(found for run in evidence for found in run.speeds())
     cluster = corrected_cluster(before, times, speeds)
-    cluster = with_grading(cluster, [step for run in evidence for step in run.steps])
+    graded = [run.plan.job.reward == plan.job.reward for run in runs]
+    cluster = with_grading(cluster, [s for run in compress(evidence, graded) for s in run.steps])
     lengths = measured_lengths(plan.job, runs).model_dump(exclude_none=True)
     job = plan.job.model_copy(update={"lengths": plan.job.lengths.model_copy(update=lengths)})
 

@@ -22,6 +22,9 @@ ANY_SPEED = 1e-6
 # a token, and those from attention's.
 SMALL, LONG = (1 / 8, 1 / 2), (1 / 4, 4)
 POLL_SECONDS = 0.25
+# Responses that are cut short may all be wrong, and the trainer skips those that get equal rewards.
+NOISE = "noise.py"
+NOISE_CODE = "import random\n\n\ndef score(response):\n    return random.random()\n"
 
 
 def _resized(job: Job, prompts: float, length: float, longest: int) -> Job:
@@ -89,8 +92,10 @@ def _trials(whole: Plan, job: Job, trainer: str | None, generator: str | None) -
         return
     names = list(whole.cluster.pools)
     neighbour = names[names.index(trainer) - 1] if trainer and generator else generator
-    yield (neighbour != generator and _short(whole, usual.job, trainer, neighbour)) or usual
-    if small := _smallest(whole, _resized(usual.job, *SMALL, own), trainer, generator):
+    noisy = usual.job.model_copy(update={"reward": NOISE})
+    across = neighbour != generator and _short(whole, noisy, trainer, neighbour)
+    yield across or usual.model_copy(update={"job": noisy})
+    if small := _smallest(whole, _resized(noisy, *SMALL, own), trainer, generator):
         yield _across_nodes(small)
     if long := _smallest(whole, _resized(usual.job, *LONG, longest), trainer, generator):
         yield long
@@ -102,6 +107,7 @@ def trial_plans(whole: Plan, steps: int) -> list[Plan]:
         update={
             "steps": 1000 * steps,  # never reached, so nothing is saved
             "checkpoint": whole.job.checkpoint.model_copy(update={"every_steps": 1000 * steps}),
+            "algorithm": whole.job.algorithm.model_copy(update={"advantages": "batch"}),
             "precision": whole.precision,
             # On a shared device the roles' overlap is part of what is measured.
             "max_staleness": min(whole.job.max_staleness, int(whole.shares_device)),
@@ -120,6 +126,11 @@ def trial_plans(whole: Plan, steps: int) -> list[Plan]:
 
 def run_trial(plan: Plan, run: RunFolder, steps: int, probe: bool) -> None:
     """Returns once `steps` steps have followed a first, which warms up, and nothing is held."""
+    if plan.job.reward == NOISE:
+        run.path.parent.mkdir(parents=True, exist_ok=True)
+        (file := run.path.absolute().with_name(NOISE)).write_text(NOISE_CODE)
+        job = plan.job.model_copy(update={"reward": f"{file}:score"})
+        plan = plan.model_copy(update={"job": job})
     attempt, timeouts = runs.launch(plan, run, attached=True, probe=probe), plan.job.timeouts
     allowed, began = timeouts.start_seconds + steps * timeouts.stall_seconds, time.monotonic()
     checked = began
