@@ -78,6 +78,7 @@ def new_run(options, run):
         placement={"stages": ["near"], "generator_pools": ["far"]},
     )
     pool = {"gpu": "a100-80", "device": "cpu", "gpus_per_node": 1}
+    pool["engine"] = "sglang" if options.sglang else "embedded"
     cluster = Cluster(
         pools={"near": pool, "far": pool | {"nodes": options.generators}},
         between_pools_gb_per_s=options.mbit_per_s / 8000,
@@ -96,16 +97,19 @@ def new_run(options, run):
 
 
 @contextlib.contextmanager
-def running(attempt, generators):
+def running(attempt, options):
     """The roles' processes, by their logs. Each ends when its standard input closes."""
     roles = [(NEAR, role, 0) for role in ("controller", "reward", "trainer")]
     environment = os.environ | CPU_TUNING | {INTERFACE_VARIABLE: "wire", "OMP_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:
         processes = {}
-        for space, role, index in roles + [(FAR, "generator", n) for n in range(generators)]:
+        for space, role, index in roles + [
+            (FAR, "generator", n) for n in range(options.generators)
+        ]:
             log = attempt.run.log(f"{role}-{index}")
+            python = (role == "generator" and options.sglang) or sys.executable
             command = [
-                sys.executable,
+                python,
                 "-P",
                 "-m",
                 f"areal_hex.{MODULES[role]}",
@@ -115,7 +119,7 @@ def running(attempt, generators):
             processes[log] = stack.enter_context(
                 subprocess.Popen(
                     ["ip", "netns", "exec", space, *command],
-                    env=environment | {"GLOO_SOCKET_IFNAME": "lo"},
+                    env=environment | {"GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(attempt.path)},
                     stdin=subprocess.PIPE,
                     stdout=stack.enter_context(log.open("w")),
                     stderr=subprocess.STDOUT,
@@ -143,6 +147,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lr", type=float, default=1e-6)
     parser.add_argument("--generators", type=int, default=1)
+    parser.add_argument("--sglang", metavar="PYTHON", help="generate with SGLang, on this Python")
     parser.add_argument("--mbit-per-s", type=int, default=200)
     parser.add_argument("--updates", type=int, default=8)
     parser.add_argument("--responses", type=int, default=4, help="a step, to one prompt")
@@ -154,26 +159,29 @@ def main():
         whole = 2 * run.plan.shape.parameters
         crossing = whole * 8e-6 / options.mbit_per_s
         print(f"a whole copy is {whole / 1e6:.0f} MB, which takes {crossing:.1f} s on this link")
-        with running(attempt, options.generators) as processes:
+        with running(attempt, options) as processes:
             counts = [0]
             for version in range(options.updates + 1):
                 counts.append(wait_for(version, processes))
                 print(f"version {version}: {(counts[-1] - counts[-2]) / 1e6:7.3f} MB", flush=True)
         size = (counts[-1] - counts[1]) / options.updates
+        taken = re.findall(r"verified \((\d+) bytes", run.log("generator-0").read_text())
+        changes = fmean(map(int, taken[1 : options.updates + 1]))
         ends = [record.time for record in run.steps()]
         step = (ends[-1] - ends[0]) / (len(ends) - 1)
         timings = [t for t in attempt.timings() if getattr(t, "version", 0)]
         pause = fmean(timing.swap_seconds for timing in timings)
         lag = fmean(timing.update_seconds - timing.swap_seconds for timing in timings)
         hold = median(map(float, re.findall(r"copied in (\S+)", run.log("trainer-0").read_text())))
-    print(f"an update           {size / 1e6:7.2f} MB, {size / whole:.2%} of a copy")
+    print(f"an update           {size / 1e6:7.3f} MB, {size / whole:.2%} of a copy")
+    print(f"its changes alone   {changes / 1e6:7.3f} MB")
     print(f"a step              {step:7.2f} s")
     for what, seconds in (
         ("generation stands", pause),
         ("the trainer is held", hold),
         ("staging takes", lag),
     ):
-        print(f"{what:19} {seconds:7.3f} s, {seconds / step:.2%} of a step")
+        print(f"{what:19} {1000 * seconds:7.1f} ms, {seconds / step:.3%} of a step")
 
 
 if __name__ == "__main__":
