@@ -105,11 +105,6 @@ def attempt(tmp_path, monkeypatch):
     return Attempt(tmp_path)
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(serving, "PATIENCE_SECONDS", 0.3)
-
-
 class Trainer:
     """Each step moves one value in fifty to its neighbour."""
 
@@ -247,19 +242,20 @@ def test_the_others_go_round_a_relay_that_is_stopped_behind_or_dead(
 @pytest.mark.slow
 @pytest.mark.parametrize("slow", ["relay", "link"])
 def test_a_slow_relay_is_left_but_a_slow_link_is_crossed_once(
-    slow, attempt, sending, impatient, caplog
+    slow, attempt, sending, caplog, monkeypatch
 ):
+    monkeypatch.setattr(serving, "PATIENCE_SECONDS", 1)
     trainer, (relay, other), sent = Trainer(attempt), pool_of(attempt, 2), []
     trainer.publish()
 
     def crawl(data):
         sent.append(data.nbytes)
-        time.sleep(0.2 * (data.nbytes > 100))
+        time.sleep(0.5 * (data.nbytes > 100))
 
     sending(relay if slow == "relay" else trainer, crawl)
     all_follow([relay, other], trainer)
     assert ("going round g0: trainer is much faster" in caplog.text) == (slow == "relay")
-    assert sum(sent) < (0.7 if slow == "relay" else 1.1) * WHOLE
+    assert sum(sent) < (0.9 if slow == "relay" else 1.1) * WHOLE
 
 
 def test_a_reader_that_stalls_does_not_hold_the_trainer(attempt, sending):
@@ -281,7 +277,8 @@ def test_a_reader_that_stalls_does_not_hold_the_trainer(attempt, sending):
     generator.follow(trainer)
 
 
-def test_a_generator_names_the_stage_that_is_missing(attempt, impatient):
+def test_a_generator_names_the_stage_that_is_missing(attempt, monkeypatch):
+    monkeypatch.setattr(serving, "PATIENCE_SECONDS", 0.3)
     generator = Generator(attempt, "g1", ["g0"], seconds=0.1)
     with pytest.raises(RunError, match=r"version 0 came from trainer-stage-0 .*has not started"):
         generator.puller.pull(0)

@@ -10,8 +10,8 @@ import torch
 from areal_hex.spec.architecture import Shapes
 from areal_hex.spec.machine import cores
 from areal_hex.weights.changes import find_changes
-from areal_hex.weights.flat import MOST_THREADS, FlatWeights, bits, digest, size_of
-from areal_hex.weights.pieces import Holding, Key, Piece, cut
+from areal_hex.weights.flat import MOST_THREADS, FlatWeights, bits, size_of
+from areal_hex.weights.pieces import Holding, Piece, cut
 
 
 class Snapshots:
@@ -25,7 +25,7 @@ class Snapshots:
         )
         self.holding = Holding({stage: cut(bits(self._copies[0].buffer), len(shapes))})
         self.holding.filling = True
-        self._threads = ThreadPoolExecutor(min(cores(), MOST_THREADS))
+        self._background = ThreadPoolExecutor(1)
         self._last: Future[None] | None = None
 
     def take(self, version: int, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -35,33 +35,25 @@ class Snapshots:
             for key in self.holding.pieces:
                 self.holding.withdraw(key)
         self._copies.rotate()
-        copy, submit = self._copies[0], self._threads.submit
-        *parts, digests = cut(bits(copy.buffer), len(copy.shapes))
-        hashing, offering, offered = [], list[Future[None]](), 0
         for name, tensor in tensors:
-            copy[name].copy_(tensor)
-            while (n := len(offering)) < len(parts) and offered + len(parts[n]) <= copy.bounds[
-                name
-            ][1]:
-                offering.append(submit(self._offer, (self._stage, n), parts[n], version))
-                offered += len(parts[n])
-            hashing.append(submit(digest, copy[name]))
-
-        def conclude() -> None:
-            for offer in offering:
-                offer.result()
-            digests[:] = [hashed.result() for hashed in hashing]
-            self.holding.put((self._stage, len(parts)), Piece(digests, version))
-
-        self._last = submit(conclude)
+            self._copies[0][name].copy_(tensor)
+        self._last = self._background.submit(self._offer_all, self._copies[0], version)
 
     def finish(self) -> None:
         """Wait for the background work, which itself waits for no generator."""
         if self._last:
             self._last.result()
 
-    def _offer(self, key: Key, values: np.ndarray, version: int) -> None:
-        before, changes = self.holding.pieces[key], None
-        if 0 <= before.version == version - 1:
-            changes = find_changes(before.values, values, self._most_changed)
-        self.holding.put(key, Piece(values, version, changes))
+    def _offer_all(self, copy: FlatWeights, version: int) -> None:
+        *parts, digests = cut(bits(copy.buffer), len(copy.shapes))
+
+        def offer(number: int, values: np.ndarray) -> None:
+            before, changes = self.holding.pieces[self._stage, number], None
+            if 0 <= before.version == version - 1:
+                changes = find_changes(before.values, values, self._most_changed)
+            self.holding.put((self._stage, number), Piece(values, version, changes))
+
+        with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as threads:
+            list(threads.map(offer, range(len(parts)), parts))
+        digests[:] = list(copy.digests().values())
+        self.holding.put((self._stage, len(parts)), Piece(digests, version))
