@@ -1,7 +1,7 @@
 """The embedded engine alone, on random prompts: tokens per second, and the cost of a swap.
 
-Times are the process's CPU seconds on one thread, which other load hardly moves. The pause is wall
-time. With --fp8-gap it measures instead how far FP8 weights move the log-probabilities.
+Times are the process's CPU seconds on one thread, and the pause is wall time.
+With --fp8-gap it measures instead how far FP8 weights move the log-probabilities.
 """
 
 import argparse

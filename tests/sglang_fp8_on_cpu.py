@@ -1,4 +1,4 @@
-"""SGLang's server with FP8 weights on a CPU. Loading, sharding and checksums are a GPU's own.
+"""SGLang's server with FP8 weights on a CPU. Loading and checksums are a GPU's own.
 
 Only the two matrix products, which are GPU kernels, are done in plain torch.
 """
