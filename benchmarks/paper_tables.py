@@ -44,7 +44,9 @@ def main():
         for size, theirs in zip(SIZES, h800, strict=True)
     ]
     row("Cheaper at the speed of 24 H800", [1.46] * 3, ratios(h800, equal, "usd_per_hour"))
-    row("Seconds a weight update", (10, 58, 113), [p.weight_seconds for p in mixed], ".0f")
+    holds = [p.weight_seconds for p in mixed]
+    row("Seconds that a weight update holds the trainer", (10, 58, 113), holds, ".1f")
+    row("Seconds more until it is staged", (), [p.weight_lag_seconds for p in mixed], ".1f")
     published = each(profile("paper"), method="paper")
     row("Our search over theirs, 56 GPUs", (), ratios(mixed, published))
     published = each(profile("paper", h800=1, h20=3), method="paper")
