@@ -347,7 +347,7 @@ def test_old_gpus_are_used_in_fp32_only_if_they_must_be():
 
 
 def test_a_generator_that_shares_a_cpu_and_keeps_up_decodes_a_whole_batch_at_once():
-    cpu = {"name": "cpu", "tflops": 0.3, "memory_gb": 64, "memory_gb_per_s": 20, "bf16": False}
+    cpu = {"name": "cpu", "tflops": 0.3, "memory_gb": 128, "memory_gb_per_s": 20, "bf16": False}
     plan = plan_of(
         SMALL,
         {"p": {"gpu": cpu, "gpus_per_node": 1, "device": "cpu"}},
