@@ -71,11 +71,12 @@ def _fill(runs: list[_Run], budget: int, count: int) -> list[list[int]]:
     packs: list[list[int]] = [[] for _ in runs]
     room, costs = np.full(len(runs), float(budget)), np.zeros(len(runs))
     for run in sorted(runs, reverse=True):
-        chosen = np.where(room[:count] >= run.size, costs[:count], np.inf).argmin()
-        if room[chosen] < run.size:
+        size = min(run.size, budget)  # one sequence beyond the budget goes alone
+        chosen = np.where(room[:count] >= size, costs[:count], np.inf).argmin()
+        if room[chosen] < size:
             chosen, count = np.intp(count), count + 1
         packs[chosen] += run.members
-        room[chosen] -= run.size
+        room[chosen] -= size
         costs[chosen] += run.cost
     return [packs[index] for index in np.argsort(-costs, kind="stable") if packs[index]]
 

@@ -1,4 +1,4 @@
-"""Bytes on each GPU of a generator replica and of a trainer stage."""
+"""Bytes on each GPU of a trainer stage."""
 
 from typing import Any, NamedTuple
 
@@ -7,31 +7,11 @@ import numpy as np
 from areal_hex.costs.hardware import GB
 from areal_hex.planner.workload import Workload
 from areal_hex.spec.cluster import Pool
-from areal_hex.spec.plan import LOGIT_CHUNK_TOKENS, generator_reserve_gb
+from areal_hex.spec.plan import LOGIT_CHUNK_TOKENS
 
-TRAINER_RESERVE_GB = {"cuda": 4, "cpu": 1}  # the runtime, collectives and one bucket of weights
-CPU_GENERATOR_RESERVE_GB = 1
+TRAINER_RESERVE_GB = {"cuda": 4, "cpu": 0.5}  # the runtime, collectives and one gathered tensor
 FRAGMENTATION = 1.1
 BUSIEST_EXPERTS = 2  # routing is uneven: a GPU's experts may get this many times their share
-
-
-class ReplicaMemory(NamedTuple):
-    weights: float
-    reserve: float
-    per_token: float
-
-    def total(self, kv_tokens: float) -> float:
-        return self.weights + self.reserve + kv_tokens * self.per_token
-
-
-def replica_memory(work: Workload, pool: Pool, tp: int) -> ReplicaMemory:
-    shape, weights = work.shape, work.weight_bytes / tp
-    heads = max(shape.num_key_value_heads // tp, 1)
-    per_token = 2 * shape.num_hidden_layers * heads * shape.head_dim * work.value_bytes
-    if pool.device == "cpu":  # the staged copy of the weights is in the same memory
-        return ReplicaMemory(2 * weights, CPU_GENERATOR_RESERVE_GB * GB, per_token)
-    reserve = generator_reserve_gb(pool.gpu.memory_gb, shape, work.precision, tp)
-    return ReplicaMemory(weights, reserve * GB, per_token)
 
 
 class Frame(NamedTuple):
@@ -61,10 +41,10 @@ class StageMemory(NamedTuple):
 
     def activations(self, layers: Any, tables: Any, following: Any) -> Any:
         """One-forward-one-backward holds a pack more for each stage `following` this one."""
-        ends = (tables > 0) * self.table_gradient + (following == 0) * self.logits
-        return FRAGMENTATION * (
-            (layers * self.held + self.passing) * (following + 1) + self.working + ends
-        )
+        head = (following == 0) * (self.logits + (tables > 0) * self.table_gradient)
+        waiting = (layers * self.held + self.passing) * (following + 1)
+        # The head is done before any layer goes backward, but its room is not reliably reused.
+        return FRAGMENTATION * (waiting + self.working + head)
 
     def total(self, layers: Any, tables: Any, following: Any) -> Any:
         return (
@@ -81,15 +61,20 @@ def stage_memory(work: Workload, pool: Pool, tp: int, frame: Frame) -> StageMemo
 
     def state(parameters: float, split: int) -> Any:
         # Each copy has weights and 32-bit gradients. All GPUs share out moments and master weights.
-        shared_out = (8 + 4 * (size < 4)) / (tp * frame.cp * frame.dp)
-        return parameters * ((size + 4) / split + shared_out)
+        ranks = tp * frame.cp * frame.dp
+        # A CPU's memory also holds the weights that generators fetch, and a checkpoint's snapshot.
+        on_host = (4 + 12 / ranks) * (pool.device == "cpu")
+        return parameters * ((size + 4) / split + (8 + 4 * (size < 4)) / ranks + on_host)
 
-    heads = shape.num_attention_heads + 2 * shape.num_key_value_heads
-    mlp = 4 * shape.mlp_size
+    # What a token leaves for the backward pass, in values: three at each norm, attention's inputs,
+    # its output before and after reordering, and the MLP's gate, up and their product.
+    queries, keys = shape.num_attention_heads, shape.num_key_value_heads
+    heads = 3 * queries + 2 * keys + shape.qk_norm * (2 * queries + 3 * keys)
+    mlp = 3 * shape.mlp_size
     if shape.num_experts:
         busiest = min(BUSIEST_EXPERTS, frame.ep)
-        mlp = busiest * shape.num_experts_per_tok * (5 * shape.mlp_size + shape.hidden_size)
-    layer = tokens * size * (6 * shape.hidden_size + 3 * heads * shape.head_dim + mlp) / tp
+        mlp = busiest * shape.num_experts_per_tok * (4 * shape.mlp_size + shape.hidden_size)
+    layer = tokens * size * (6 * shape.hidden_size + heads * shape.head_dim + mlp) / tp
     return StageMemory(
         layer_state=state(shape.layer_parameters - shape.expert_parameters, tp)
         + state(shape.expert_parameters, frame.ep),
@@ -97,7 +82,7 @@ def stage_memory(work: Workload, pool: Pool, tp: int, frame: Frame) -> StageMemo
         held=np.where(frame.recompute, tokens * size * shape.hidden_size / tp, layer),
         passing=2 * tokens * size * shape.hidden_size,
         working=layer * (1 + frame.recompute),
-        table_gradient=shape.table_parameters / tp * size,
-        logits=LOGIT_CHUNK_TOKENS * shape.vocab_size / tp * (8 + size),
+        table_gradient=shape.table_parameters / tp * size * (size < 4),  # 32 bits add in place
+        logits=LOGIT_CHUNK_TOKENS * shape.vocab_size / tp * (4 + size * (size < 4)),
         reserve=TRAINER_RESERVE_GB[pool.device] * GB,
     )

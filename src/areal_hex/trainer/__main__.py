@@ -49,7 +49,7 @@ class Reporter:
 async def serve(context: Context) -> None:
     run, plan, seconds = context.run, context.plan, context.stall_seconds
     device = claim_device(context, plan.trainer.devices[context.index].partition("/")[0])
-    store = join_ranks(context, device)
+    join_ranks(context, device)
     saved = run.saved_checkpoints()
     learner = Learner(
         plan, run.config, None if saved else Path(run.info.model_folder), device, seconds
@@ -64,7 +64,7 @@ async def serve(context: Context) -> None:
     learner.on_progress = reporter.progress
     link.send(m.Hello())
     groups: list[m.Group] = []
-    publisher = Publisher(context, learner, store)
+    publisher = Publisher(context, learner)
     while True:
         match message := await reporter.receive():
             case m.Group():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
@@ -12,7 +13,6 @@ from torch.nn.attention.bias import causal_lower_right
 
 from areal_hex.trainer.fused import Rotate
 from areal_hex.trainer.packing import Sequences
-from areal_hex.weights.attention import causal_attention
 
 
 @dataclass
@@ -21,6 +21,16 @@ class PackParams(PackedSeqParams):
 
     sequences: Sequences | None = None
     cos_sin: tuple[Tensor, ...] = ()
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Each is [row, head, position, dim]. The queries belong to the last keys."""
+    if q.is_cuda and q.dtype == torch.float32:
+        # No fused 32-bit kernel takes grouped heads; the plain one is quadratic in memory.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    mask = causal_lower_right(q.shape[2], k.shape[2]) if q.shape[2] < k.shape[2] else None
+    grouped = k.shape[1] < q.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
 
 
 def _attend(inputs: list[Tensor], sequences: Sequences) -> Tensor:
@@ -32,10 +42,8 @@ def _attend(inputs: list[Tensor], sequences: Sequences) -> Tensor:
         return [x.unflatten(0, s).transpose(1, 2) for x, s in zip(parts, shapes, strict=True)]
 
     keys_values = (blocks(x, sequences.keys, keys) for x in inputs[1:])
-    outputs = []
-    for q, k, v in zip(blocks(inputs[0], sequences.queries, queries), *keys_values, strict=True):
-        mask = causal_lower_right(q.shape[2], k.shape[2]) if q.shape[2] < k.shape[2] else None
-        outputs.append(causal_attention(q, k, v, mask).transpose(1, 2).flatten(2).flatten(0, 1))
+    attended = map(_causal, blocks(inputs[0], sequences.queries, queries), *keys_values)
+    outputs = [out.transpose(1, 2).flatten(2).flatten(0, 1) for out in attended]
     return torch.cat(outputs).index_select(0, sequences.collect)[:, None]
 
 

@@ -3,8 +3,6 @@
 import logging
 import time
 
-import torch.distributed as dist
-
 from areal_hex.trainer.learner import Learner
 from areal_hex.weights.flat import DTYPES
 from areal_hex.weights.serving import Server, stage_name
@@ -13,7 +11,7 @@ from areal_hex.wire.process import Context
 
 
 class Publisher:
-    def __init__(self, context: Context, learner: Learner, store: dist.Store | None = None) -> None:
+    def __init__(self, context: Context, learner: Learner) -> None:
         self._learner, plan, stage = learner, context.plan, learner.stage
         if learner.leads_stage:
             dtype, most_changed = DTYPES[plan.precision], plan.most_changed

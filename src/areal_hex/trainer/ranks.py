@@ -14,7 +14,7 @@ from areal_hex.wire.process import Context
 from areal_hex.wire.sockets import decode, encode
 
 
-def join_ranks(context: Context, device: torch.device) -> dist.Store:
+def join_ranks(context: Context, device: torch.device) -> None:
     rank, devices = context.index, context.plan.trainer.devices
     store = join_store(context) if rank else host_store(context)
     store.set(f"arrived/{rank}", "")
@@ -36,7 +36,6 @@ def join_ranks(context: Context, device: torch.device) -> dist.Store:
         world_size=len(devices),
         timeout=timedelta(seconds=context.stall_seconds),
     )
-    return store
 
 
 class SharedLink:

@@ -1,18 +1,16 @@
 """One table between Megatron's parameters and Hugging Face's tensors, for loading and exporting."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 from torch import Tensor
 
 from areal_hex.spec.architecture import EMBEDDING, HEAD, Shapes
-from areal_hex.spec.model import weight_files
 from areal_hex.trainer.model import Policy
+from areal_hex.weights.flat import stored_tensors
 
 Pick = Callable[[Any], Tensor]
 
@@ -102,13 +100,11 @@ def _parts(model: Policy, pick: Pick) -> dict[str, Part]:
 
 def load_tensors(model: Policy, folder: Path, pick: Pick = weight) -> None:
     tp, ep = model.pg_collection.tp, model.pg_collection.ep
-    with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(safe_open(path, "pt")) for path in weight_files(folder)]
-        holder = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+    with stored_tensors(folder) as read:
         for name, (view, axis, owner) in _parts(model, pick).items():
             if owner not in (None, ep.rank()):
                 continue
-            whole = holder[name].get_tensor(name)
+            whole = read(name)
             part = whole if axis is None else whole.chunk(tp.size(), axis)[tp.rank()]
             view.copy_(part.reshape(view.shape))
 
