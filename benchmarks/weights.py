@@ -58,7 +58,7 @@ def bytes_crossed():
 
 
 def new_run(options, run):
-    rows = ({"prompt": f"What is {n} times {n + 7}?"} for n in range(2, 200))
+    rows = ({"prompt": f"To find {n} times {n + 7}, we first"} for n in range(2, 200))
     (prompts := run.path / "prompts.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
     job = Job(
         model=options.model,
@@ -167,6 +167,8 @@ def main():
         size = (counts[-1] - counts[1]) / options.updates
         taken = re.findall(r"verified \((\d+) bytes", run.log("generator-0").read_text())
         changes = fmean(map(int, taken[1 : options.updates + 1]))
+        if not all(record.grad_norm for record in run.steps()):
+            sys.exit("a step had no gradient, so its update says nothing; raise --tokens")
         ends = [record.time for record in run.steps()]
         step = (ends[-1] - ends[0]) / (len(ends) - 1)
         timings = [t for t in attempt.timings() if getattr(t, "version", 0)]
