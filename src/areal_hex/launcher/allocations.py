@@ -77,7 +77,7 @@ def _gpu_processes(plan: Plan) -> list[_Wanted]:
         for device in stage.devices:
             rank, gb = len(wanted), host_gb + served_gb * (device == stage.devices[0])
             wanted.append(_Wanted(f"trainer-{rank}", "trainer", rank, (device,), gb))
-    staged_gb = plan.shape.parameters * value_gb * (1 + changes)
+    staged_gb = plan.shape.parameters * value_gb * (1 + changes + plan.job.generation.fp8)
     for index, replica in enumerate(plan.generators):
         host_gb = staged_gb + PROCESS_GB + replica.tp * on_host(replica.pool, replica.memory_gb)
         wanted.append(_Wanted(generator_name(index), "generator", index, replica.devices, host_gb))
