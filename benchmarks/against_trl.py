@@ -26,9 +26,9 @@ from areal_hex.weights.flat import DTYPES
 # TRL gets the allocator settings that we give ourselves, which help it too.
 ALLOCATOR = {key: value for key, value in CPU_TUNING.items() if key.startswith("MALLOC")}
 GENERATING = [
+    {"use_transformers_continuous_batching": True},
     {},
     {"cache_implementation": "static"},
-    {"use_transformers_continuous_batching": True},
 ]
 TRAINING = [{"per_device_train_batch_size": size} for size in (1, 4, 16)]
 
@@ -68,20 +68,26 @@ def run_trl(job, setting, seconds):
             text=True,
         )
         if done.returncode:
-            sys.exit(f"TRL failed with {setting}:\n{done.stderr[-3000:]}")
+            raise ChildProcessError(
+                f"TRL exited with {done.returncode} under {setting}: {done.stderr[-500:]}"
+            )
         return json.load(out)
 
 
 def best_trl_setting(job):
     """Generating and training are timed apart, so one step tries a choice for each."""
-    generating, training = [], []
-    for one, other in zip(GENERATING, TRAINING, strict=True):
-        (step,) = run_trl(job, one | other, 0)
-        generating.append(1000 * step["generating"] / step["response_tokens"])
-        training.append(1000 * step["training"] / step["response_tokens"])
-        print(f"  TRL trial: generating {generating[-1]:.1f} ms a token {one}", flush=True)
-        print(f"  TRL trial: training {training[-1]:.1f} ms a token {other}", flush=True)
-    return GENERATING[generating.index(min(generating))] | TRAINING[training.index(min(training))]
+    trials = {"generating": [], "training": []}
+    for choices in zip(GENERATING, TRAINING, strict=True):
+        try:
+            (step,) = run_trl(job, choices[0] | choices[1], 0)
+        except ChildProcessError as error:  # a large micro-batch may not fit
+            print(f"  {error}", flush=True)
+            continue
+        for (phase, tried), choice in zip(trials.items(), choices, strict=True):
+            tried.append((cost := step[phase] / step["response_tokens"], choice))
+            print(f"  TRL trial: {phase} {1000 * cost:.1f} ms a token, {choice}", flush=True)
+    generating, training = (min(tried, key=lambda trial: trial[0])[1] for tried in trials.values())
+    return generating | training
 
 
 def compare(name, job, options):
