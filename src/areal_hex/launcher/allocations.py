@@ -59,8 +59,9 @@ def _batch_gb(plan: Plan, bytes_per_token: float = BATCH_BYTES_PER_TOKEN) -> flo
 
 
 def _gpu_processes(plan: Plan) -> list[_Wanted]:
-    def on_host(pool: str, device_gb: float) -> float:
-        return PROCESS_GB + device_gb * (plan.cluster.pools[pool].device == "cpu")
+    def on_host(pool: str, device_gb: float, copies_gb: float) -> float:
+        """On a CPU, the plan's figure has the copies in it."""
+        return device_gb if plan.cluster.pools[pool].device == "cpu" else copies_gb
 
     value_gb = BYTES_PER_VALUE[plan.precision] / 1e9
     file_gb = max(CHECKPOINT_FILE_GB, 4 * plan.shape.table_parameters / 1e9)
@@ -71,15 +72,16 @@ def _gpu_processes(plan: Plan) -> list[_Wanted]:
         parameters = sum(map(math.prod, plan.shape.tensors(layers).values()))
         state_gb = parameters * CHECKPOINT_BYTES / 1e9
         saving_gb = min(state_gb / len(stage.devices) + file_gb, state_gb)
-        host_gb = on_host(stage.pool, stage.memory_gb) + saving_gb + batch_gb
         # A stage's first rank serves its weights, and finds changes against the version before.
         served_gb = parameters * value_gb * (2 + changes if changes else 1)
         for device in stage.devices:
-            rank, gb = len(wanted), host_gb + served_gb * (device == stage.devices[0])
+            rank, copies_gb = len(wanted), saving_gb + served_gb * (device == stage.devices[0])
+            gb = PROCESS_GB + batch_gb + on_host(stage.pool, stage.memory_gb, copies_gb)
             wanted.append(_Wanted(f"trainer-{rank}", "trainer", rank, (device,), gb))
     staged_gb = plan.shape.parameters * value_gb * (1 + changes + plan.job.generation.fp8)
     for index, replica in enumerate(plan.generators):
-        host_gb = staged_gb + PROCESS_GB + replica.tp * on_host(replica.pool, replica.memory_gb)
+        host_gb = (1 + replica.tp) * PROCESS_GB
+        host_gb += on_host(replica.pool, replica.tp * replica.memory_gb, staged_gb)
         wanted.append(_Wanted(generator_name(index), "generator", index, replica.devices, host_gb))
     return wanted
 

@@ -35,7 +35,6 @@ def _own_gpus(job: Allocation, process: Process) -> str:
 def environment_of(job: Allocation, process: Process, scratch: str) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": str(min(process.threads, cores())),
-        "NCCL_CUMEM_ENABLE": "0",  # SGLang's choice; both ends of a group must agree on it
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
     }
     if job.job_id:
