@@ -41,11 +41,10 @@ LARGE = {
 
 
 def _whole_process(*arguments):
-    began = time.perf_counter()
     process = subprocess.Popen([COMMAND, "plan", *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    return f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1024:.0f} MB"
+    return f"{usage.ru_utime + usage.ru_stime:.1f} CPU s, {usage.ru_maxrss / 1024:.0f} MB"
 
 
 def speed(_):

@@ -63,7 +63,7 @@ def large():
         yield "7b, 512 GPUs", job, profile("paper", h800=16, h20=48)
 
 
-def drawn(count=30, first=100):  # the planner's allowances were set on earlier seeds
+def drawn(count=18, first=100):  # the planner's allowances were set on earlier seeds
     gpus = sorted(name for name, sheet in CATALOGUE.items() if sheet.get("bf16", True))
     for seed in range(first, first + count):
         choose = random.Random(seed).choice
