@@ -379,12 +379,25 @@ def test_the_trainer_starts_early_once_it_has_enough_to_work_on():
 def test_fp8_generation_that_strays_from_the_trainer_ends_the_run():
     batch = {"prompts": 2, "responses_per_prompt": 1}
     controller = started(Job(model="a/b", batch=batch, generation={"fp8": True}), [1])
-    for group in range(4):
+    for group in range(6):
         controller.handle(m.generator_name(0), m.Generated(group, 0, tokens(1)), 0)
         controller.handle(m.REWARD, m.Graded(group, 0, 0), 0)
-    controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.1, 0), 0)
-    with pytest.raises(RunError, match=r"logprob_gap is 0\.50 in step 2.*fp8=false"):
-        controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.5, 0), 0)
+    controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.9, 0, gap_tokens=2), 0)
+    controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.1, 0, gap_tokens=1000), 0)
+    with pytest.raises(RunError, match=r"logprob_gap reached 0\.50 by step 3.*fp8=false"):
+        controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.5, 0, gap_tokens=300), 0)
+
+
+def test_stragglers_do_not_pile_up_on_a_generator_that_is_full():
+    job = Job(model="a/b", batch={"prompts": 100, "responses_per_prompt": 4}, max_staleness=0)
+    controller = started(job, [3, 1, 1, 1])
+    controller.tick(0, 0)
+    assert 0 < len(sent(controller, m.Recall)) <= 25, "at twice its limit it is no faster"
+
+
+def test_nobody_idles_for_a_generator_that_is_slow_to_get_weights():
+    router = Router({"a": Replica(1, 9, version=1), "b": Replica(1, 9, version=0)}, 2, horizon=30)
+    assert router.assign(1, lambda version: version) == "a"
 
 
 def test_a_deadline_names_the_role_that_made_no_progress():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from areal_hex.controller.epochs import row_and_epoch
+from areal_hex.controller.gap import GapWatch
 from areal_hex.controller.groups import Group, step_records
 from areal_hex.controller.ledger import Ledger
 from areal_hex.controller.pacer import pacer_for
@@ -18,7 +19,6 @@ from areal_hex.wire import messages as m
 from areal_hex.wire.messages import REWARD, TRAINER
 
 FEWEST_FAILURES_TO_GIVE_UP = 16
-MOST_FP8_GAP = 0.3  # three times what it costs a 135M model, and small models suffer most
 
 
 class Send(NamedTuple):
@@ -63,6 +63,7 @@ class Controller:
         self._ledger = Ledger(job.batch.prompts, job.max_staleness, job.steps, start)
         self._pacer = pacer_for(router.replicas.values(), job.max_staleness)
         self._stragglers = Stragglers(router, job.generation.max_new_tokens)
+        self._gap_watch = GapWatch()
         self._groups: dict[int, Group] = {}
         self._batch: list[Group] = []
         self._untold: set[str] = set()  # generators that have not heard of the newest weights
@@ -131,9 +132,13 @@ class Controller:
         for name, replica in self._router.replicas.items():
             if replica.running:
                 owed[name] = f"{replica.running} responses"
-            elif replica.version != self.version and self.version < self._job.steps:
+            elif replica.version != self.version and not self._ending:
                 owed[name] = f"the arrival of weights version {self.version}"
         return owed
+
+    @property
+    def _ending(self) -> bool:
+        return self.version >= self._job.steps or self._stopping
 
     def _advance(self) -> None:
         if self._ended:
@@ -215,18 +220,16 @@ class Controller:
             self._unprepared += sum(group.lengths)
 
     def _give_trainer_work(self) -> None:
-        done = self.version >= self._job.steps
-        ending = done or self._stopping
-        due = ending or self.version % self._job.checkpoint.every_steps == 0
+        due = self._ending or self.version % self._job.checkpoint.every_steps == 0
         if due and self._saved_version < self.version:
             if self._saving:  # one at a time
                 return
             self._saved_version, self._saving = self.version, True
             self.effects.append(BeginCheckpoint(self._ledger.state()))
             self._send(TRAINER, m.Save(self.version))
-        if ending and self._saving:
+        if self._ending and self._saving:
             return
-        if done:
+        if self.version >= self._job.steps:
             self._order(m.Export(), "the final model")
         elif self._stopping:
             self._end("stopped")
@@ -242,11 +245,8 @@ class Controller:
         self._send(TRAINER, message)
 
     def _trained(self, trained: m.Trained) -> None:
-        if self._job.generation.fp8 and (gap := trained.logprob_gap or 0) > MOST_FP8_GAP:
-            raise RunError(
-                f"logprob_gap is {gap:.2f} in step {self.version + 1}, above {MOST_FP8_GAP}: "
-                "FP8 is too coarse for this model; `resume` with --set generation.fp8=false"
-            )
+        if self._job.generation.fp8:
+            self._gap_watch.note(trained, self.version + 1)
         self.effects += step_records(self._batch, self.version, trained, self._failed, self._now)
         self.version, self._batch, self._trainer_task, self._failed = self.version + 1, [], None, 0
         if self._pacer:
@@ -254,16 +254,16 @@ class Controller:
         self._sync_weights()
 
     def _sync_weights(self) -> None:
-        if self.version < self._job.steps and not self._stopping:
+        self._untold = set() if self._ending else set(self._router.replicas)
+        if not self._ending:
             self._send(TRAINER, m.Sync(self.version))
-            self._untold = set(self._router.replicas)
-            for name in self._router.replicas:
-                self._tell(name)
-        else:
-            self._untold.clear()
+        for name in self._router.replicas:
+            self._tell(name)
 
     def _tell(self, name: str) -> None:
-        busy = self._router.replicas[name].running and not self._job.generation.interruptible
+        replica, interruptible = self._router.replicas[name], self._job.generation.interruptible
+        # One that read version 0 by itself only has to check it.
+        busy = replica.running and replica.version != self.version and not interruptible
         if name in self._untold and not busy:
             self._untold.remove(name)
             self._send(name, m.Sync(self.version))

@@ -54,10 +54,10 @@ class Router:
         allowed = {v for v in {replica.version for replica in free} if v is not None and room(v)}
         names = [name for name, replica in self._free.items() if replica.version in allowed]
         if len(names) < len(free):
-            # The first to hold new weights must leave the others their share.
+            # The first to hold new weights must leave the others their share, but need not idle.
             work = sum(replica.running for replica in free) + room(version) * self._group_size
             level = work / sum(replica.rate for replica in free)
-            names = [name for name in names if self._wait(name)[1] <= level]
+            names = [name for name in names if self._wait(name) <= (True, level)]
         if not names:
             return None
         name = min(names, key=self._wait)

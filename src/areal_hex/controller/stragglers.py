@@ -57,8 +57,9 @@ class Stragglers:
 
         def token_seconds(name: str, more: int = 0) -> float:
             replica = replicas[name]
-            running = min(replica.running + more, replica.max_running)
-            return replica.pass_seconds(running) * slowness[name]
+            running, most = replica.running + more, replica.max_running
+            queueing = max(running / most, 1)
+            return replica.pass_seconds(min(running, most)) * queueing * slowness[name]
 
         # Weights older than a group's own could take it past its deadline.
         birth = max((group.birth for group in due.values()), default=0)

@@ -261,7 +261,10 @@ class SglangEngine:
         async with self._pause:
             began = time.monotonic()
             await self._load(version, expected)
-            return time.monotonic() - began
+            pause = time.monotonic() - began
+            # It takes one abort a request, and loses it while those held by the pause move on.
+            await asyncio.sleep(ABORT_AGAIN_SECONDS)
+        return pause
 
     async def _load(self, version: int, expected: list[dict[str, int]]) -> None:
         # `retract` keeps requests open and drops their cache, which they rebuild on continuing.

@@ -21,8 +21,8 @@ LOOK_SECONDS = 0.05
 class Reporter:
     """Tells the controller of progress, and of a checkpoint once written, even during a step."""
 
-    def __init__(self, link: SharedLink) -> None:
-        self._link = link
+    def __init__(self, link: SharedLink, checkpoints: Checkpoints) -> None:
+        self._link, self._checkpoints, self._files_written = link, checkpoints, 0
         self._writing: Future[None] | None = None
 
     def progress(self) -> None:
@@ -36,10 +36,13 @@ class Reporter:
             self._look()
         return await receiving
 
-    def watch(self, writing: Future[None]) -> None:
-        self._writing = writing
+    def save(self, folder: Path) -> None:
+        self._writing = self._checkpoints.save(folder)
 
     def _look(self) -> None:
+        if (written := self._checkpoints.files_written) > self._files_written:
+            self._files_written = written
+            self._link.send(m.Alive())
         if self._writing and self._writing.done():
             self._writing.result()
             self._writing = None
@@ -60,7 +63,7 @@ async def serve(context: Context) -> None:
     dist.barrier(learner.everyone)
 
     link = SharedLink(context, learner.everyone)
-    reporter = Reporter(link)
+    reporter = Reporter(link, checkpoints)
     learner.on_progress = reporter.progress
     link.send(m.Hello())
     groups: list[m.Group] = []
@@ -78,7 +81,7 @@ async def serve(context: Context) -> None:
             case m.Sync(version):
                 publisher.publish(version)
             case m.Save(version):
-                reporter.watch(checkpoints.save(run.unfinished_checkpoint(version) / "trainer"))
+                reporter.save(run.unfinished_checkpoint(version) / "trainer")
             case m.Export():
                 export_model(learner, run)
                 link.send(m.Exported())

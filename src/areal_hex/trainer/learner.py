@@ -130,6 +130,7 @@ class Learner:
             clip_fraction=clipped / batch.tokens,
             logprob_gap=gap / fresh if fresh else None,
             seconds=batch.seconds + time.monotonic() - began,
+            gap_tokens=round(fresh),
         )
 
     def _advance(self, groups: list[Group], version: int) -> Batch:

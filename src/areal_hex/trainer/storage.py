@@ -112,7 +112,9 @@ class Checkpoints:
 
     def __init__(self, learner: Learner, seconds: float) -> None:
         self._learner, self._thread = learner, ThreadPoolExecutor(1)
-        self._writers = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+        self._timeout = timedelta(seconds=seconds)
+        self._writers = dist.new_group(backend="gloo", timeout=self._timeout)
+        self.files_written = 0
 
     def save(self, folder: Path) -> Future[None]:
         """Ends once all ranks' files are on disk. If one rank fails, all fail with its cause."""
@@ -123,11 +125,12 @@ class Checkpoints:
         try:
             while files:
                 _write(*files.pop())
+                self.files_written += 1
         except RunError as error:
             cause = str(error).encode()[-CAUSE_BYTES:]
         ours = torch.tensor(list(cause.ljust(CAUSE_BYTES)), dtype=torch.uint8)
         causes = [torch.empty_like(ours) for _ in range(self._writers.size())]
-        dist.monitored_barrier(self._writers)  # at the deadline, it names who is missing
+        dist.monitored_barrier(self._writers, self._timeout)  # it names who is missing
         dist.all_gather(causes, ours, self._writers)
         if cause := max(row.numpy().tobytes().strip() for row in causes):
             raise RunError(cause.decode(errors="replace"))

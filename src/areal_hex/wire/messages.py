@@ -109,6 +109,7 @@ class Trained(_Message):
     clip_fraction: float
     logprob_gap: float | None
     seconds: float
+    gap_tokens: int = 0
 
 
 class Sync(_Message):
