@@ -31,7 +31,7 @@ def main():
                 run, began = RunFolder(Path(folder)), time.time()
                 command = [COMMAND, "launch", "quickstart", "--run-dir", folder]
                 settings = ["--set", f"seed={seed}", "--set", f"max_staleness={bound}"]
-                subprocess.run(command + settings, check=True, stdout=subprocess.DEVNULL)
+                subprocess.run([*command, *settings, "--json"], check=True, stdout=subprocess.PIPE)
                 rewards = [step.reward_mean for step in run.steps()]
                 print(
                     f"| {seed} | {bound} | {fmean(rewards[:6]):.2f} | {fmean(rewards[-6:]):.2f} "

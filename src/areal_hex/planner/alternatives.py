@@ -17,6 +17,7 @@ from areal_hex.spec.job import Placement
 from areal_hex.spec.plan import Alternative, Plan, node_of
 
 MOST_POOLS = 8
+LEAST_GROWTH = 1.005  # what a smaller node adds is lost in a quick search's noise
 WORTH_FP8 = 1.02  # it widens the log-probability gap, so a quick search's noise is no reason
 
 
@@ -74,7 +75,7 @@ def _plans(plan: Plan) -> Iterator[tuple[str, Plan | None]]:
     for name in names if cluster.launcher == "slurm" else ():
         pool, larger = work.pools[name], cluster.with_nodes(every | {name: every[name] + 1})
         more = budget + pool.gpus_per_node * pool.usd_per_gpu_hour
-        if larger.gpus <= MAX_GPUS:
+        if LEAST_GROWTH * cluster.gpus <= larger.gpus <= MAX_GPUS:
             other = fastest_plan(work.on(larger), more, near=plan, layouts=layouts)
             yield f"one more {name} node", at_least_as_fast(other)
 
