@@ -4,6 +4,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := -m pip install --quiet
+# SGLang is installed without bytecode, and each of its many processes would compile it anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart test test-quick test-gpu lint bench
 

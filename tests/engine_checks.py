@@ -159,8 +159,12 @@ async def main(run, device, weights):
         return [(p, task) for p in PROMPTS for task in begin(engine, p, [NOT_BEGUN] * count)[1]]
 
     await offer(engine, models[0], 0)
-    moved = await recalled_and_carried_on(engine, lambda: offer(engine, models[1], 1))
-    await offer(engine, models[0], 0)
+    moved, order = [], None
+    # SGLang is slow on a CPU, and schedules every model alike.
+    if replica.engine == "embedded" or run.config.model_type == "llama":
+        moved = await recalled_and_carried_on(engine, lambda: offer(engine, models[1], 1))
+        await offer(engine, models[0], 0)
+        order = await order_of_endings(engine, settings.max_new_tokens)
     started = start(5)
     await first_of([task for _, task in started])
     await offer(engine, models[1], 1)
@@ -184,7 +188,7 @@ async def main(run, device, weights):
             whole.tokens.startswith(part.tokens) and whole.logprobs.startswith(part.logprobs)
             for part, whole in moved
         ),
-        "order": await order_of_endings(engine, settings.max_new_tokens),
+        "order": order,
         "flipped_bit": await refusal(
             offer(engine, models[1], 2, spoil="model.layers.1.self_attn.k_proj.weight")
         ),

@@ -93,9 +93,10 @@ def test_responses_survive_new_weights_with_true_logprobs(
         assert truncated == (last not in STOP_TOKENS)
         assert length == MOST_TOKENS if truncated else length <= MOST_TOKENS
     assert all(len(dict(spans)) == len(spans) for spans in found["spans"])
-    assert found["kept"] and found["recalled"][:12] == [0] * 12
-    assert max(found["recalled"]) > 1
-    assert sum(found["order"][:32]) < sum(found["order"][32:])
+    if engine == "embedded" or family == "llama":
+        assert found["kept"] and found["recalled"][:12] == [0] * 12
+        assert max(found["recalled"]) > 1
+        assert sum(found["order"][:32]) < sum(found["order"][32:])
     assert "in 1 of" in found["flipped_bit"] and "layers.1.self_attn.k_proj" in found["flipped_bit"]
     if engine == "sglang":
         skipped = "experts.w2_weight" if family == "qwen3_moe" else "down_proj"
