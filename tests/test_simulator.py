@@ -54,7 +54,8 @@ def make(
             replica | {"max_running": most, "devices": [f"box/0/{(number + 1) % gpus}"]}
             for number, most in enumerate(slots)
         ],
-        predicted=figures | {"bottleneck": "generation", "basis": "data sheet"},
+        predicted=figures
+        | {"step_seconds": 100, "bottleneck": "generation", "basis": "data sheet"},
     )
 
 

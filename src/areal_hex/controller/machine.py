@@ -109,7 +109,7 @@ class Controller:
         if self._job.generation.interruptible:
             soon = self.version + math.ceil(self._job.max_staleness / 2)
             due = {n: g for n, g in self._groups.items() if g.open and g.deadline <= soon}
-            for number in self._stragglers.move(due):
+            for number in self._stragglers.move(due) if due else ():
                 self._send(due[number].replica, m.Recall(number))
         self._advance()
 
