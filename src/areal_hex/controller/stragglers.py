@@ -62,7 +62,7 @@ class Stragglers:
             return replica.pass_seconds(min(running, most)) * queueing * slowness[name]
 
         # Weights older than a group's own could take it past its deadline.
-        birth = max((group.birth for group in due.values()))
+        birth = max(group.birth for group in due.values())
         fastest = sorted(
             (token_seconds(name, 1), name)
             for name, replica in replicas.items()
