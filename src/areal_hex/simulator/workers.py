@@ -1,6 +1,5 @@
 """The modelled trainer and reward server."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -29,11 +28,8 @@ class ModelledTrainer:
         self._busy, self._prepared = False, 0
         by_pool = {generator.pool: generator for generator in plan.generators}
         self._lags = {pool: self._cost.lag_seconds(one) for pool, one in by_pool.items()}
-        # Groups fill the first minibatch first only if its gradient can then be taken early.
-        batch, self._early_gradient = plan.job.batch, plan.job.algorithm.advantages == "group"
-        bounds = (batch.responses * n // batch.minibatches for n in range(batch.minibatches + 1))
-        self._minibatches = list(itertools.pairwise(bounds))
-        self._first = self._minibatches.pop(0 if self._early_gradient else -1)
+        self._early_gradient = plan.job.algorithm.advantages == "group"
+        self._first, *self._minibatches = ((p.start, p.stop) for p in plan.job.minibatch_places)
 
     def receive(self, message: m.Message) -> None:
         self._inbox.append(message)

@@ -92,4 +92,3 @@ class World:
                 self.tally["seconds"] = effect.time
                 self.tally["tokens"] += effect.response_tokens
                 self.tally["interruptions"] += effect.interruptions
-                self.tally["moves"] += effect.moves

@@ -125,6 +125,16 @@ class Job(Section):
     placement: Placement = Field(default_factory=Placement)
     timeouts: Timeouts = Field(default_factory=Timeouts)
 
+    @property
+    def minibatch_places(self) -> list[range]:
+        """Each minibatch's responses, by their place in the order of arrival."""
+        size, count = self.batch.responses, self.batch.minibatches
+        parts = [range(size * n // count, size * (n + 1) // count) for n in range(count)]
+        if self.algorithm.advantages == "batch":
+            # No gradient can come early, so the first arrivals go where a proximal pass can.
+            parts.insert(0, parts.pop())
+        return parts
+
     @field_validator("model")
     @classmethod
     def _folder_or_hub_id(cls, model: str, info: ValidationInfo) -> str:

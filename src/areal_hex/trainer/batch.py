@@ -1,7 +1,5 @@
 """A step's samples as their groups arrive, and the work that each arrival makes possible."""
 
-import itertools
-
 import numpy as np
 
 from areal_hex.spec.job import Job
@@ -15,12 +13,7 @@ class Batch:
 
     def __init__(self, job: Job, version: int) -> None:
         self._job, self._version = job, version
-        size, count = job.batch.responses, job.batch.minibatches
-        bounds = (size * part // count for part in range(count + 1))
-        self._parts = list(itertools.starmap(range, itertools.pairwise(bounds)))
-        if job.algorithm.advantages == "batch":
-            # No gradient can come early, so the first arrivals go where a proximal pass can.
-            self._parts.insert(0, self._parts.pop())
+        self._parts = job.minibatch_places
         self._samples: list[Sample] = []
         self._judged = 0  # this many samples have their advantage
         self.tokens, self.seconds = 0, 0.0

@@ -97,11 +97,11 @@ class Order:
 
 async def _readable(sockets: list[Any], deadline: float) -> int | None:
     """The first lane that has a message."""
-    poller = zmq.asyncio.Poller()
     while True:
         for lane, socket in enumerate(sockets):
             if socket.get(zmq.EVENTS) & zmq.POLLIN:
                 return lane
+        poller = zmq.asyncio.Poller()
         for socket in sockets:
             poller.register(socket, zmq.POLLIN)
         if not await poller.poll(max(int((deadline - time.monotonic()) * 1000), 0)):
