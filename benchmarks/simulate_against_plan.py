@@ -7,10 +7,11 @@ import time
 
 from areal_hex.planner.making import make_plan
 from areal_hex.simulator.steady import simulate
+from areal_hex.spec.algorithm import Algorithm
 from areal_hex.spec.cluster import Cluster, load_cluster
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.gpus import CATALOGUE
-from areal_hex.spec.job import Algorithm, Job, load_job
+from areal_hex.spec.job import Job, load_job
 from areal_hex.spec.model import KNOWN_SHAPES, load_shape
 from areal_hex.spec.shipped import EXAMPLES, PROFILES
 

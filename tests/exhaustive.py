@@ -14,8 +14,9 @@ from areal_hex.planner.memory import Frame
 from areal_hex.planner.replicas import Kind
 from areal_hex.planner.training import split_layers
 from areal_hex.planner.workload import SIZES, describe
+from areal_hex.spec.algorithm import Algorithm
 from areal_hex.spec.cluster import Cluster
-from areal_hex.spec.job import Algorithm, Job
+from areal_hex.spec.job import Job
 from areal_hex.spec.model import KNOWN_SHAPES, load_shape
 
 GPUS = ["a10", "a100-40", "a100-80", "b200", "h100", "h20", "h200", "h800", "l40s", "mi300x"]

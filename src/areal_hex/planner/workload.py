@@ -64,7 +64,7 @@ class Workload:
     @property
     def early_share(self) -> float:
         """Of the trainer's work, what needs only some of a batch's groups. In forward passes."""
-        minibatches, by_group = self.job.batch.minibatches, self.job.algorithm.advantages == "group"
+        minibatches, by_group = self.job.batch.minibatches, self.job.algorithm.judges_groups_alone
         proximal = 1 - 1 / minibatches
         return (proximal + by_group * GRADIENT_PASSES / minibatches) / (proximal + GRADIENT_PASSES)
 

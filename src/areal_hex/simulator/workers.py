@@ -28,7 +28,7 @@ class ModelledTrainer:
         self._busy, self._prepared = False, 0
         by_pool = {generator.pool: generator for generator in plan.generators}
         self._lags = {pool: self._cost.lag_seconds(one) for pool, one in by_pool.items()}
-        self._early_gradient = plan.job.algorithm.advantages == "group"
+        self._early_gradient = plan.job.algorithm.judges_groups_alone
         self._first, *self._minibatches = ((p.start, p.stop) for p in plan.job.minibatch_places)
 
     def receive(self, message: m.Message) -> None:

@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from areal_hex.spec.algorithm import Algorithm, Optimizer
+from areal_hex.spec.data import Data
 from areal_hex.spec.documents import (
     AnyCase,
-    FilePath,
     Section,
     beside_file,
     override,
@@ -21,14 +22,6 @@ from areal_hex.spec.documents import (
 Precision = Literal["bf16", "fp32"]
 BYTES_PER_VALUE: dict[Precision, int] = {"bf16": 2, "fp32": 4}
 TensorParallel = Literal[1, 2, 4, 8]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Data(Section):
-    train: FilePath | None = None
-    eval: FilePath | None = None
-    max_prompt_tokens: int = Field(1024, ge=1, le=1_000_000)
-    chat_template: bool = True
 
 
 class Batch(Section):
@@ -57,17 +50,9 @@ class Generation(Section):
     fp8: bool = False
 
 
-class Algorithm(Section):
-    clip: float = Field(0.2, gt=0, lt=1)
-    advantages: Annotated[Literal["batch", "group"], AnyCase] = "batch"
-
-
-class Optimizer(Section):
-    lr: float = Field(1e-6, ge=0, le=1)
-    betas: tuple[Beta, Beta] = (0.9, 0.95)
-    eps: float = Field(1e-5, gt=0)
-    weight_decay: float = Field(0.05, ge=0)
-    grad_clip: float = Field(1.0, gt=0)
+class Evaluation(Section):
+    every_steps: int = Field(10, ge=1)
+    responses_per_prompt: int = Field(4, ge=1, le=1024)
 
 
 class Checkpoint(Section):
@@ -120,6 +105,7 @@ class Job(Section):
     algorithm: Algorithm = Field(default_factory=Algorithm)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     precision: Annotated[Literal["auto", "bf16", "fp32"], AnyCase] = "auto"
+    evaluation: Evaluation = Field(default_factory=Evaluation)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     lengths: Lengths = Field(default_factory=Lengths)
     placement: Placement = Field(default_factory=Placement)
@@ -130,7 +116,7 @@ class Job(Section):
         """Each minibatch's responses, by their place in the order of arrival."""
         size, count = self.batch.responses, self.batch.minibatches
         parts = [range(size * n // count, size * (n + 1) // count) for n in range(count)]
-        if self.algorithm.advantages == "batch":
+        if not self.algorithm.judges_groups_alone:
             # No gradient can come early, so the first arrivals go where a proximal pass can.
             parts.insert(0, parts.pop())
         return parts

@@ -10,11 +10,12 @@ import numpy as np
 
 
 class Row(NamedTuple):
-    """`columns` is the row as the user wrote it."""
+    """`columns` is the row as the user wrote it, and `source` the place of its file in the job."""
 
     prompt: str | list[dict[str, Any]]
     answer: Any
     columns: dict[str, Any]
+    source: int = 0
 
 
 def write_prompts(folder: Path, rows: Iterable[tuple[Row, list[int]]]) -> None:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from areal_hex.spec.cluster import Role
 
 Ending = Literal["finished", "failed", "stopped"]
+GradingFault = Literal["crash", "timeout", "not_finite"]
 
 
 class RunInfo(Struct, kw_only=True):

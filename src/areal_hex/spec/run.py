@@ -108,7 +108,7 @@ class RunFolder:
         self.plan_file = self.path / "plan.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.groups_file = self.path / "groups.jsonl"
-        self.data = self.path / "data"
+        self.data, self.eval_data = self.path / "data", self.path / "eval-data"
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"

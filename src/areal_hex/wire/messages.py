@@ -2,7 +2,10 @@
 
 from msgspec import Struct
 
+from areal_hex.spec.records import GradingFault
+
 CONTROLLER, TRAINER, REWARD = "controller", "trainer", "reward"
+OBSERVED = -1  # in place of a version, for tokens that the environment wrote
 
 
 def generator_name(index: int) -> str:
@@ -23,8 +26,13 @@ class Response(Struct):
         return len(self.tokens) // 4
 
     @property
+    def sampled(self) -> int:
+        """How many of the tokens the model wrote."""
+        return sum(count for version, count in self.spans if version != OBSERVED)
+
+    @property
     def oldest_version(self) -> int:
-        return min(version for version, _ in self.spans)
+        return min(version for version, _ in self.spans if version != OBSERVED)
 
 
 class _Message(Struct, tag=True):
@@ -61,9 +69,21 @@ class Generated(_Message):
 
 
 class Grade(_Message):
+    """A response so far, with all its turns. A `held_out` row is one of `data.eval`."""
+
     group: int
     index: int
     row: int
+    tokens: bytes
+    truncated: bool = False
+    held_out: bool = False
+
+
+class Observed(_Message):
+    """In place of a reward: the environment's reply, after which the response carries on."""
+
+    group: int
+    index: int
     tokens: bytes
 
 
@@ -71,12 +91,14 @@ class Graded(_Message):
     group: int
     index: int
     reward: float
+    parts: dict[str, float] = {}
 
 
 class GradingFailed(_Message):
     group: int
     index: int
     reason: str
+    kind: GradingFault = "crash"
 
 
 class Group(_Message):
@@ -110,6 +132,7 @@ class Trained(_Message):
     logprob_gap: float | None
     seconds: float
     gap_tokens: int = 0
+    measures: dict[str, float] = {}  # whatever else the algorithm has to log
 
 
 class Sync(_Message):
@@ -143,7 +166,7 @@ class Exported(_Message):
 Message = (
     Hello | Alive
     | Generate | Recall | Generated
-    | Grade | Graded | GradingFailed
+    | Grade | Observed | Graded | GradingFailed
     | Group | Prepare | Prepared | Train | Trained
     | Sync | Synced
     | Save | Saved
