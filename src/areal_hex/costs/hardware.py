@@ -8,7 +8,7 @@ from areal_hex.spec.architecture import Architecture
 from areal_hex.spec.cluster import Correction, Pool
 
 GB = 1e9
-WEIGHT_BYTES = {"fp8": 1, "bf16": 2, "fp32": 4}
+WEIGHT_BYTES = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4}
 FP32_SHARE = {"cuda": 1 / 16, "cpu": 1 / 2}  # of the 16-bit FLOPS, where no figure is given
 LOGIT_BYTES = 24  # read and written for each logit, by a softmax or by its gradient
 UNCORRECTED = Correction()

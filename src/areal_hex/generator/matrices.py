@@ -51,7 +51,8 @@ class PackedWeights:
     def _packed(tensor: Tensor) -> Tensor:
         """A plain product would rearrange the matrix like this at every call."""
         packs = torch.backends.mkldnn.is_available() and (
-            tensor.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+            tensor.dtype == torch.float32
+            or (tensor.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
         )
         if packs and tensor.dim() == 2:
             return torch.ops.mkldnn._reorder_linear_weight(tensor, USUAL_ROWS)

@@ -25,7 +25,12 @@ FUSED = {
     r"experts\.\d+\.down_proj\.weight": "experts.w2_weight",
     **matrices.FUSED,
 }
-TYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32", fp8.FP8: "F8_E4M3"}
+TYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    fp8.FP8: "F8_E4M3",
+}
 SCALE = "_scale_inv"
 FP8_CONFIG = {
     "quant_method": "fp8",

@@ -19,8 +19,8 @@ from areal_hex.spec.documents import (
     validate,
 )
 
-Precision = Literal["bf16", "fp32"]
-BYTES_PER_VALUE: dict[Precision, int] = {"bf16": 2, "fp32": 4}
+Precision = Literal["bf16", "fp16", "fp32"]
+BYTES_PER_VALUE: dict[Precision, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
 TensorParallel = Literal[1, 2, 4, 8]
 
 
@@ -104,7 +104,7 @@ class Job(Section):
     generation: Generation = Field(default_factory=Generation)
     algorithm: Algorithm = Field(default_factory=Algorithm)
     optimizer: Optimizer = Field(default_factory=Optimizer)
-    precision: Annotated[Literal["auto", "bf16", "fp32"], AnyCase] = "auto"
+    precision: Annotated[Literal["auto", Precision], AnyCase] = "auto"
     evaluation: Evaluation = Field(default_factory=Evaluation)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     lengths: Lengths = Field(default_factory=Lengths)

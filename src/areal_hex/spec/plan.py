@@ -154,7 +154,7 @@ class Plan(Section):
         senders = {node_of(stage.devices[0]) for stage in self.trainer.stages}
         takers = {node_of(replica.devices[0]) for replica in self.generators}
         links = [self.cluster.node_gb_per_s(a, b) for a in senders for b in takers if a != b]
-        if self.precision != "bf16" or not links:
+        if self.precision == "fp32" or not links:
             return 0
         values_per_s = min(*links, FASTEST_TCP_GB_PER_S) * 1e9 / BYTES_PER_VALUE[self.precision]
         return min(CHANGES_PER_S / values_per_s, 1)

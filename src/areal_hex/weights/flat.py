@@ -17,7 +17,11 @@ from areal_hex.spec.job import Precision
 from areal_hex.spec.machine import cores
 from areal_hex.spec.model import weight_files
 
-DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES: dict[Precision, torch.dtype] = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+}
 MOST_THREADS = 8  # for passes over a whole copy
 
 
