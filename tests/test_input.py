@@ -62,7 +62,7 @@ DRY_RUN = ("launch", "job.yaml", "--cluster", "cluster.yaml", "--run-dir", "run"
         ),
         ({"job": JOB + "generation: {max_new_tokens: 200000}"}, "context of 131072"),
         ({"job": JOB + "reward: absent.py:score"}, "absent.py: no such file"),
-        ({"job": JOB + "reward: maths"}, "`math` or `file.py:function`"),
+        ({"job": JOB + "reward: maths"}, "reward: 'maths' is not a reward"),
         ({"job": JOB + "placement: {stages: [b]}"}, "no pool 'b'"),
         ({"job": JOB + "placement: {tp: 8}"}, "No trainer layout agrees"),
         ({"job": "model: ./absent"}, "absent is not a folder"),

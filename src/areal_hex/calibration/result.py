@@ -53,7 +53,7 @@ def calibrate_from(plan: Plan, runs: Sequence[RunFolder], folder: Path) -> Resul
     times = [found for run in evidence for found in run.times()]
     speeds = median_speeds(found for run in evidence for found in run.speeds())
     cluster = corrected_cluster(before, times, speeds)
-    graded = [run.plan.job.reward == plan.job.reward for run in runs]
+    graded = [run.plan.job.rewards == plan.job.rewards for run in runs]
     cluster = with_grading(cluster, [s for run in compress(evidence, graded) for s in run.steps])
     lengths = measured_lengths(plan.job, runs).model_dump(exclude_none=True)
     job = plan.job.model_copy(update={"lengths": plan.job.lengths.model_copy(update=lengths)})

@@ -10,6 +10,7 @@ from areal_hex.planner.making import make_plan
 from areal_hex.spec.errors import InputError, RunError
 from areal_hex.spec.job import Job, Lengths, Placement
 from areal_hex.spec.plan import Plan, node_of
+from areal_hex.spec.reward import Reward
 from areal_hex.spec.run import RunFolder
 
 MOST_RESPONSES = 256
@@ -92,7 +93,7 @@ def _trials(whole: Plan, job: Job, trainer: str | None, generator: str | None) -
         return
     names = list(whole.cluster.pools)
     neighbour = names[names.index(trainer) - 1] if trainer and generator else generator
-    noisy = usual.job.model_copy(update={"reward": NOISE})
+    noisy = usual.job.model_copy(update={"reward": Reward.of(NOISE)})
     across = neighbour != generator and _short(whole, noisy, trainer, neighbour)
     yield across or usual.model_copy(update={"job": noisy})
     if small := _smallest(whole, _resized(noisy, *SMALL, own), trainer, generator):
@@ -126,10 +127,10 @@ def trial_plans(whole: Plan, steps: int) -> list[Plan]:
 
 def run_trial(plan: Plan, run: RunFolder, steps: int, probe: bool) -> None:
     """Returns once `steps` steps have followed a first, which warms up, and nothing is held."""
-    if plan.job.reward == NOISE:
+    if plan.job.reward == Reward.of(NOISE):
         run.path.parent.mkdir(parents=True, exist_ok=True)
         (file := run.path.absolute().with_name(NOISE)).write_text(NOISE_CODE)
-        job = plan.job.model_copy(update={"reward": f"{file}:score"})
+        job = plan.job.model_copy(update={"reward": Reward.of(f"{file}:score")})
         plan = plan.model_copy(update={"job": job})
     attempt, timeouts = runs.launch(plan, run, attached=True, probe=probe), plan.job.timeouts
     allowed, began = timeouts.start_seconds + steps * timeouts.stall_seconds, time.monotonic()

@@ -46,8 +46,8 @@ def _python(plan: Plan, role: Role, slurm: Slurm, run: RunFolder) -> list[str]:
     folders: list[str | Path] = [run.path]
     if role in ("trainer", "generator"):
         folders.append(job.model if Path(job.model).is_absolute() else constants.HF_HUB_CACHE)
-    if role == "reward" and (file := job.reward.rpartition(":")[0]):
-        folders.append(Path(file).parent)
+    if role == "reward":
+        folders += dict.fromkeys(code.home for _, code in job.user_code if code.home)
     binds = [f"--bind={folder}" for folder in folders]
     return ["apptainer", "exec", "--nv", *binds, str(slurm.container), chosen or "python3"]
 

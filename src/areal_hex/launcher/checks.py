@@ -25,12 +25,9 @@ sys.exit("it lacks " + ", ".join(missing) if missing else 0)"""
 
 
 def check_reward_file(job: Job) -> None:
-    if job.reward == "code":
-        raise InputError(
-            "reward: this release has no `code` grader; use `math` or file.py:function"
-        )
-    if job.reward != "math" and not Path(file := job.reward.rpartition(":")[0]).is_file():
-        raise InputError(f"reward: {file}: no such file")
+    for key, code in job.user_code:
+        if code.file and not code.file.is_file():
+            raise InputError(f"{key}: {code.file}: no such file")
 
 
 def check_data(job: Job) -> None:
@@ -39,7 +36,7 @@ def check_data(job: Job) -> None:
             "data.train is needed to launch; put it in the job, or add --set data.train=FILE"
         )
     for path in filter(None, (job.data.train, job.data.eval)):
-        for _ in read_rows(path, needs_answer=job.reward == "math"):
+        for _ in read_rows(path, needs_answer=job.reward.needs_answer()):
             pass
 
 
@@ -77,7 +74,10 @@ def _needs(plan: Plan, process: Process) -> tuple[str, list[str]]:
         case "generator":
             return ".[train]", ["torch", "xxhash", "zstandard"]
         case "reward":
-            return ".[train]", ["pebble", *(["math_verify"] if plan.job.reward == "math" else [])]
+            return ".[train]", [
+                "pebble",
+                *(["math_verify"] if plan.job.reward.uses("math") else []),
+            ]
     return ".", []
 
 
@@ -116,8 +116,8 @@ def probe_roles(plan: Plan, jobs: list[Allocation], only_reward: bool) -> None:
                         f'Run `pip install "{install}"` there from the areal-hex source, or name '
                         f"another in the cluster file's python.{process.role}."
                     )
-            if process.role == "reward" and plan.job.reward != "math":
-                command = [*python, "-P", "-m", "areal_hex.rewards.graders", plan.job.reward]
+            if process.role == "reward" and not plan.job.reward.uses("math"):
+                command = [*python, "-P", "-m", "areal_hex.rewards.graders", str(plan.job.reward)]
                 if problem := _complaint(setup, command):
                     raise InputError(f"reward: {problem}")
 

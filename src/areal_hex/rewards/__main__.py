@@ -16,7 +16,7 @@ async def serve(context: Context) -> None:
     job, prompts = context.job, Prompts(context.run.data)
     tokenizer = Tokenizer.from_file(str(context.run.model / "tokenizer.json"))
     workers = context.plan.cluster.services.reward_workers
-    pool = GraderPool(job.reward, workers, job.timeouts.reward_seconds)
+    pool = GraderPool(str(job.reward), workers, job.timeouts.reward_seconds)
     link = context.link(REWARD)
 
     async def grade(request: Grade) -> None:

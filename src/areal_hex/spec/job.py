@@ -15,9 +15,11 @@ from areal_hex.spec.documents import (
     Section,
     beside_file,
     override,
+    parse_yaml,
     read_mapping,
     validate,
 )
+from areal_hex.spec.reward import Environment, Located, Reward
 
 Precision = Literal["bf16", "fp16", "fp32"]
 BYTES_PER_VALUE: dict[Precision, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
@@ -96,7 +98,8 @@ class Timeouts(Section):
 class Job(Section):
     model: str = Field(min_length=1)
     data: Data = Field(default_factory=Data)
-    reward: str = "math"
+    reward: Reward = Field(default_factory=lambda: Reward.of("math"))
+    environment: Environment | None = None
     steps: int = Field(100, ge=1, le=10_000_000)
     seed: int = Field(0, ge=0, lt=2**32)
     batch: Batch = Field(default_factory=Batch)
@@ -110,6 +113,21 @@ class Job(Section):
     lengths: Lengths = Field(default_factory=Lengths)
     placement: Placement = Field(default_factory=Placement)
     timeouts: Timeouts = Field(default_factory=Timeouts)
+
+    def reward_of(self, source: int, held_out: bool = False) -> Reward:
+        """The reward in force for the rows of one data file."""
+        return self.reward
+
+    @property
+    def rewards(self) -> list[Reward]:
+        """Each reward that is in force for some row, once."""
+        return [self.reward]
+
+    @property
+    def user_code(self) -> list[tuple[str, Located]]:
+        """All that the reward server loads, each with its key."""
+        parts: list[tuple[str, Located]] = [("reward", p) for r in self.rewards for p in r.parts]
+        return [*parts, ("environment", self.environment)] if self.environment else parts
 
     @property
     def minibatch_places(self) -> list[range]:
@@ -129,16 +147,6 @@ class Job(Section):
             os.path.exists(path) or model.startswith((".", "/", "~")) or model.endswith(".json")
         )
         return str(path) if is_path else model
-
-    @field_validator("reward")
-    @classmethod
-    def _grader_or_function(cls, reward: str, info: ValidationInfo) -> str:
-        if reward.lower() in ("math", "code"):
-            return reward.lower()
-        file, _, function = reward.rpartition(":")
-        if not file.endswith(".py") or not function.isidentifier():
-            raise ValueError(f"'{reward}' is not a reward; write `math` or `file.py:function`")
-        return f"{beside_file(file, info)}:{function}"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -166,10 +174,12 @@ class Job(Section):
 def _from_here(setting: str) -> str:
     """A path typed after `--set` counts from the current folder, as in any shell command."""
     key, _, value = setting.partition("=")
+    located: Any = {"reward": Reward, "environment": Environment}.get(key.strip().lower())
+    if located and (written := parse_yaml(value, f"--set {key}")):
+        return f"{key}={validate(located, written, Path(f'--set {key}')).model_dump_json()}"
     is_path = {
         "data.train": bool(value),
         "data.eval": value not in ("", "null"),
-        "reward": ".py:" in value,
         "model": bool(value) and os.path.exists(value),
     }.get(key.strip().lower())
     if not is_path:
