@@ -63,11 +63,11 @@ def over_curve():
     return rate(update)
 
 
-def changes_at(lr):
+def changes_at(lr, dtype):
     """Made-up master weights of deviation 0.02, each moved by a normal step of half the lr."""
     masters = 0.02 * torch.randn(PIECE_BYTES // 2)
     old, new = (
-        bits((masters + step).bfloat16()) for step in (0, lr / 2 * torch.randn_like(masters))
+        bits((masters + step).to(dtype)) for step in (0, lr / 2 * torch.randn_like(masters))
     )
     changes = find_changes(old, new, 1)
     finding = rate(lambda: find_changes(old, new, 1), PIECE_BYTES)
@@ -88,8 +88,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         print("whole, both ends     ", over_our_sockets(Attempt(Path(folder))))
     print("the same under CURVE ", over_curve())
-    for lr in (1e-6, 2e-5, 1e-4):
-        print(f"changes at lr {lr:.0e}:", changes_at(lr))
+    for dtype in (torch.bfloat16, torch.float16):
+        for lr in (1e-6, 2e-5, 1e-4):
+            print(f"{dtype} at lr {lr:.0e}:", changes_at(lr, dtype))
 
 
 if __name__ == "__main__":

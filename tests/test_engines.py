@@ -28,6 +28,7 @@ STOP_TOKENS, MOST_TOKENS = [1, 7], 90
         ("embedded", "qwen2", 1, "plain"),
         ("embedded", "qwen2", 1, "bf16"),
         ("embedded", "qwen3", 1, "fp8"),
+        ("embedded", "qwen3_moe", 1, "fp16"),
         ("embedded", "qwen3_moe", 1, "plain"),
         ("sglang", "llama", 1, "plain"),
         ("sglang", "qwen2", 2, "plain"),  # with a vocabulary and an MLP that SGLang pads
@@ -46,12 +47,16 @@ def test_responses_survive_new_weights_with_true_logprobs(
     real_fp8 = weights == "fp8" and engine == "sglang"
     if real_fp8 and device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this card has no FP8")
-    exact = weights != "bf16" and not real_fp8 and (engine == "embedded" or device == "cpu")
+    exact = (
+        weights not in ("bf16", "fp16")
+        and not real_fp8
+        and (engine == "embedded" or device == "cpu")
+    )
     plan = plan_for(
         tiny_model("qwen3"),
         device,
         engine,
-        precision="fp32" if exact else "bf16",
+        precision="fp32" if exact else "fp16" if weights == "fp16" else "bf16",
         generation={"max_new_tokens": MOST_TOKENS, "temperature": 1.3},
         placement={"generator_tp": tp},
     )
@@ -82,8 +87,8 @@ def test_responses_survive_new_weights_with_true_logprobs(
                 os.killpg(checks.pid, signal.SIGKILL)
 
     found = json.loads((tmp_path / "found.json").read_text())
-    if real_fp8:  # rounding sends a few tokens to another expert
-        assert found["mean_gap"] < 0.1
+    if real_fp8 or weights == "fp16":  # rounding sends a few tokens to another expert
+        assert found["mean_gap"] < (0.1 if real_fp8 else 0.005)
     else:
         assert found["worst_gap"] < (1e-4 if exact else 0.2)
     assert found["gap_if_swapped"] > 0.4

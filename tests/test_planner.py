@@ -45,10 +45,10 @@ def shipped(size, profile):
 
 def check_can_run(plan, tmp_path):
     """Worked out here from first principles, apart from the cost model."""
-    shape, pools, size = plan.shape, plan.cluster.pools, 2 if plan.precision == "bf16" else 4
+    shape, pools, size = plan.shape, plan.cluster.pools, 4 if plan.precision == "fp32" else 2
     parts, used = [*plan.trainer.stages, *plan.generators], {}
     for part in parts:
-        assert plan.precision == "fp32" or pools[part.pool].gpu.bf16
+        assert plan.precision != "bf16" or pools[part.pool].gpu.bf16
         for device in part.devices:
             assert device not in used or plan.cluster.gpus == 1
             used[device] = used.get(device, 0) + part.memory_gb
@@ -344,6 +344,18 @@ def test_old_gpus_are_used_in_fp32_only_if_they_must_be():
     old = {"old": {"gpu": "v100-32", "gpus_per_node": 4}}
     plans = [plan_of(SMALL, old | {"new": {"gpu": "h100", "gpus_per_node": n}}) for n in (1, 2)]
     assert [plan.precision for plan in plans] == ["fp32", "bf16"]
+
+
+def test_fp16_lets_old_gpus_train_and_generate_but_not_with_sglang(tmp_path):
+    old = {"gpu": "v100-32", "gpus_per_node": 8}
+    slow, fast = (plan_of(SMALL, {"old": old}, precision=p) for p in ("auto", "fp16"))
+    check_can_run(fast, tmp_path)
+    assert fast.predicted.tokens_per_s > 2 * slow.predicted.tokens_per_s
+    assert {replica.engine for replica in fast.generators} == {"embedded"}
+    with pytest.raises(InputError, match="from Ampere on"):
+        plan_of(SMALL, {"old": old | {"engine": "sglang"}}, precision="fp16")
+    with pytest.raises(InputError, match="compute in bf16, not fp16"):
+        plan_of(SMALL, {"new": old | {"gpu": "h100"}}, precision="fp16", generation={"fp8": True})
 
 
 def test_a_generator_that_shares_a_cpu_and_keeps_up_decodes_a_whole_batch_at_once():

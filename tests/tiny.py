@@ -46,8 +46,8 @@ FAMILIES = {
 }
 
 
-def save_model(family, folder, device):
-    options = SHAPE | FAMILIES[family]
+def save_model(family, folder, device, **changes):
+    options = SHAPE | FAMILIES[family] | changes
     options["initializer_range"] = 0.1
     if device == "cuda":  # SGLang's attention kernels start at heads of 64
         options |= {

@@ -23,6 +23,7 @@ def export(
         raise InputError(f"--to {to}: {suggestion(to, systems.SYSTEMS)}")
     found = systems.export(resolve(source, cluster, settings or []), to.lower())
     notes = [f"{system.title} cannot express {what}." for what in found.cannot_express]
+    notes += [f"The plan counts on {what}, which is not set here." for what in found.not_carried]
     if found.settings:
         notes += [f"Save as {n}:\n{systems.as_yaml(text)}" for n, text in found.files.items()]
         notes.append(system.usage)

@@ -74,6 +74,9 @@ CPU_TRAINING = replace(TRAINING, matrix_efficiency=0.5, layer_seconds=1e-3)
 NETWORK_EFFICIENCY = 0.8
 HOST_GB_PER_S = 5
 
-# By learning rate: the share of bf16 values that an update changes, and their bytes over a copy's.
+# By learning rate: the share of values that an update changes, and their bytes over a copy's.
 # From `benchmarks/weight_rates.py`, but for the last.
-CHANGES = {1e-6: (0.019, 0.012), 2e-5: (0.2, 0.083), 1e-4: (0.53, 0.2), 1e-2: (1, 1)}
+CHANGES = {
+    "bf16": {1e-6: (0.019, 0.012), 2e-5: (0.2, 0.083), 1e-4: (0.53, 0.2), 1e-2: (1, 1)},
+    "fp16": {1e-6: (0.1, 0.046), 2e-5: (0.64, 0.24), 1e-4: (0.91, 0.39), 1e-3: (1, 1)},
+}

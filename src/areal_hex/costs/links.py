@@ -28,7 +28,8 @@ def carrying_seconds(job: Job, shape: Architecture, precision: Precision, networ
     whole = transfer_seconds(shape.parameters * BYTES_PER_VALUE[precision], speed)
     if precision == "fp32":
         return whole
-    rates, shares = np.log(list(constants.CHANGES)), np.log(list(constants.CHANGES.values()))
+    measured = constants.CHANGES[precision]
+    rates, shares = np.log(list(measured)), np.log(list(measured.values()))
     rate = math.log(job.optimizer.lr * job.batch.minibatches or 1e-12)
     changed, sent = (math.exp(np.interp(rate, rates, column)) for column in shares.T)
     return min(whole, max(sent * whole, changed * shape.parameters / CHANGES_PER_S))

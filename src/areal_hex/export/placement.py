@@ -17,6 +17,8 @@ class Export:
     """None if an obstacle leaves no faithful ones."""
     files: dict[str, Any] = field(default_factory=dict)
     cannot_express: list[str] = field(default_factory=list)
+    not_carried: list[str] = field(default_factory=list)
+    """What the plan counts on, and the user must set there."""
     pins: list[str] = field(default_factory=list)
     """`--set` values that lead to a plan without the obstacles."""
 

@@ -248,5 +248,13 @@ def export(plan: Plan, name: str) -> Export:
         )
     if plan.job.generation.fp8:
         found.cannot_express.append("generation.fp8: these settings generate in bf16")
+    algorithm = plan.job.algorithm
+    counted_on = {
+        f"precision {plan.precision}": plan.precision != "bf16",
+        "a critic on the trainer's GPUs, in its layout": algorithm.critic,
+        "a reference model on the trainer's GPUs, in its layout": algorithm.needs_reference,
+        "dynamic sampling": algorithm.dynamic_sampling,
+    }
+    found.not_carried = [what for what, used in counted_on.items() if used]
     found.settings = system.settings(plan, found)
     return found

@@ -5,18 +5,16 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from areal_hex.launcher.allocations import slurm_of
 from areal_hex.launcher.slurm import time_limit_seconds
-from areal_hex.spec.architecture import Shapes
 from areal_hex.spec.dataset import read_rows
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.job import Job
 from areal_hex.spec.machine import visible_gpus
-from areal_hex.spec.model import ModelShape, load_config, weight_files
+from areal_hex.spec.model import ModelShape, load_config
 from areal_hex.spec.plan import Plan
 from areal_hex.spec.records import Allocation, Process
+from areal_hex.spec.weight_files import check_weights
 
 PROBE_SECONDS = 300
 FIND_MODULES = """import importlib.util as u, sys
@@ -130,18 +128,4 @@ def check_model(folder: Path, planned: ModelShape) -> None:
                 f"{folder}/config.json has {key} {getattr(config, key)}, but the plan was made for "
                 f"{getattr(planned, key)}; plan again with `model` set to that folder"
             )
-    stored: Shapes = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "numpy") as file:
-                stored |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        except FileNotFoundError:
-            raise InputError(f"model: {path} is missing; the weights must be safetensors") from None
-        except SafetensorError as error:
-            raise InputError(f"model: {path} is damaged: {error}") from None
-    for name, shape in config.tensors().items():
-        if stored.get(name) != shape:
-            raise InputError(
-                f"model: by its config, {folder} should hold {name} of shape {shape}, "
-                f"but it holds {stored.get(name, 'none')}"
-            )
+    check_weights(folder, config)

@@ -100,8 +100,11 @@ def does_not_fit(work: Workload) -> InputError:
     kind, sharing = _leanest_generator(work), "Both share the one device."
     if work.cluster.gpus > 1:
         sharing = "Each needs GPUs of its own, and a trainer's must be of one vendor."
+    pools = work.cluster.pools.values()
     if work.left_out:
         sharing += f" {', '.join(work.left_out)} cannot compute in {work.precision}."
+    if work.job.precision != "fp16" and not all(p.gpu.bf16 or p.device == "cpu" for p in pools):
+        sharing += " With `precision: fp16`, every GPU computes in 16 bits."
     pinned = work.job.placement != Placement()
     return InputError(
         f"{work.job.model} does not fit this cluster{' with this `placement`' * pinned}: "

@@ -32,7 +32,7 @@ def _kinds(work: Workload) -> list[Kind]:
 
 def _fp8_problem(work: Workload, kind: Kind) -> str | None:
     pool = work.pools[kind.pool]
-    return fp8_problem(work.shape, pool, work.engine(pool), kind.tp)
+    return fp8_problem(work.shape, work.precision, pool, work.engine(pool), kind.tp)
 
 
 def allowed_kinds(work: Workload) -> list[Kind]:

@@ -59,7 +59,7 @@ class Workload:
 
     def engine(self, pool: Pool) -> Engine:
         fits_sglang = pool.device == "cuda" and pool.gpu.runs("sglang", self.precision)
-        return pool.engine or ("sglang" if fits_sglang else "embedded")
+        return pool.engine or ("sglang" if fits_sglang and self.shape.sglang_loads else "embedded")
 
     @property
     def early_share(self) -> float:
@@ -82,6 +82,12 @@ def _precision(job: Job, cluster: Cluster) -> Precision:
     return "bf16" if any(fast) else "fp32"
 
 
+def _sglang_problem(pool: Pool, shape: ModelShape, precision: Precision) -> str | None:
+    if pool.device == "cuda" and not pool.gpu.runs("sglang", precision):
+        return "SGLang's kernels need a GPU from Ampere on, and `precision: bf16` or fp16"
+    return None if shape.sglang_loads else "SGLang needs a Qwen3-MoE without tie_word_embeddings"
+
+
 def describe(
     job: Job, cluster: Cluster, shape: ModelShape, precision: Precision | None = None
 ) -> Workload:
@@ -93,12 +99,12 @@ def describe(
         )
     pools = {}
     for name, pool in cluster.pools.items():
-        if pool.engine == "sglang" and pool.device == "cuda" and precision == "fp32":
-            raise InputError(f"pools.{name}: SGLang's GPU kernels need `precision: bf16`")
         if pool.device == "cpu" or pool.gpu.runs("megatron", precision):
             pools[name] = pool
+            if pool.engine == "sglang" and (problem := _sglang_problem(pool, shape, precision)):
+                raise InputError(f"pools.{name}: {problem}; or set `engine: embedded`")
     if not pools:
-        raise InputError("precision is bf16, which no GPU of this cluster has; use fp32 or auto")
+        raise InputError("precision is bf16, which no GPU of this cluster has; use fp16 or fp32")
     for key in ("stages", "generator_pools"):
         for name in getattr(job.placement, key) or ():
             if name not in pools:

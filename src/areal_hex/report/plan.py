@@ -60,7 +60,9 @@ def _rows(plan: Plan) -> Iterable[tuple[str, ...]]:
 def _remark(plan: Plan, pool: Pool) -> str:
     if pool.device == "cpu":
         return " (on the CPU)"
-    return "" if pool.gpu.runs("megatron", plan.precision) else f" (no {plan.precision})"
+    if pool.gpu.bf16 or plan.precision == "fp16":
+        return ""
+    return " (no bf16: see `precision: fp16`)"
 
 
 def print_plan(plan: Plan) -> None:

@@ -11,6 +11,11 @@ Shapes = dict[str, tuple[int, ...]]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
+def class_of(config: dict[str, Any]) -> str:
+    classes = config.get("architectures") or ""
+    return ", ".join(map(str, classes)) if isinstance(classes, list) else str(classes)
+
+
 class Architecture(BaseModel):
     """All that the cost model needs. It knows more families than we can train."""
 
@@ -40,8 +45,9 @@ class Architecture(BaseModel):
             return config
         family = config.get("model_type")
         if family not in cls.FAMILIES:
+            classes = f"{class_of(config)}: " if class_of(config) else ""
             raise ValueError(
-                f"the architecture '{family}' is not supported; "
+                f"{classes}the architecture '{family}' is not supported; "
                 f"choose from {', '.join(cls.FAMILIES)}"
             )
         config = {key: value for key, value in config.items() if value is not None}

@@ -28,11 +28,11 @@ class Gpu(Section):
     def runs(self, engine: Literal["sglang", "embedded", "megatron"], precision: str) -> bool:
         """Whether the card has the precision, and the engine has kernels for both.
 
-        SGLang's GPU kernels are 16-bit. It starts on compute capability 7.5, but below 8.0, where
-        bf16 begins, it turns the weights into float16, and they no longer equal the trainer's.
-        It reloads FP8 weights in place only on NVIDIA cards that compute in FP8.
+        SGLang's GPU kernels are 16-bit, and even in fp16 its packages have them only from compute
+        capability 8.0 on, where bf16 begins. It reloads FP8 weights in place only on NVIDIA cards
+        that compute in FP8.
         """
-        if precision == "fp32":
+        if precision == "fp32" or (precision == "fp16" and engine != "sglang"):
             return engine != "sglang"
         has_fp8 = self.fp8_tflops is not None and self.vendor == "nvidia"
         return self.bf16 and (precision != "fp8" or has_fp8)

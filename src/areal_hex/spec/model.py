@@ -5,21 +5,44 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, ConfigDict, PositiveFloat, model_validator
 
-from areal_hex.spec.architecture import Architecture
+from areal_hex.spec.architecture import Architecture, class_of
 from areal_hex.spec.documents import read_bytes, validate
 from areal_hex.spec.errors import InputError
 
 MAX_JSON_BYTES = 100_000_000
+CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
+# Settings that transformers or SGLang would obey, each with the only value that we compute.
+UNSUPPORTED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "bias": False,
+    "is_causal": True,
+    "use_sliding_window": False,
+    "dual_chunk_attention_config": {},
+    "partial_rotary_factor": 1,
+    "rope_is_neox_style": True,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "per_layer_config": {},
+    "quantization_config": {},
+    "transformers_weights": "model.safetensors",
+}
 
 
 class ModelShape(Architecture):
     """An architecture that we can train, and how it may be split."""
 
-    FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+    FAMILIES = tuple(CLASSES)
 
     def layout_problem(self, tps: Sequence[int], cp: int, ep: int, dp: int) -> str | None:
         """Why the trainer cannot run stages of these tensor-parallel sizes, or None if it can."""
@@ -42,6 +65,11 @@ class ModelShape(Architecture):
                 return f"ep {ep} does not divide a stage's tp {tp} × cp {cp} × dp {dp} devices"
         return None
 
+    @property
+    def sglang_loads(self) -> bool:
+        """Its Qwen3-MoE has a head of its own, whatever the config says."""
+        return not (self.num_experts and self.tie_word_embeddings)
+
     def generates_with(self, tp: int, device: str) -> bool:
         """SGLang pads the vocabulary. On GPUs it copies key-value heads if ranks outnumber them."""
         kv = self.num_key_value_heads
@@ -50,60 +78,72 @@ class ModelShape(Architecture):
         return splits and (kv % tp == 0 or (tp % kv == 0 and device == "cuda"))
 
 
+class Llama3Scaling(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+    original_max_position_embeddings: PositiveFloat
+
+
+class Rope(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    rope_theta: PositiveFloat
+    llama3: Llama3Scaling | None = None
+
+
 class ModelConfig(ModelShape):
     """The shape, and what it takes to compute with it."""
 
     rms_norm_eps: float = 1e-6
-    rope_theta: float = 10_000
-    rope_scaling: dict[str, Any] = Field(default_factory=dict)
-    rope_parameters: dict[str, Any] = Field(default_factory=dict)
-    hidden_act: Literal["silu"] = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    use_sliding_window: bool = False
     norm_topk_prob: bool = False
-    decoder_sparse_step: int = 1
-    mlp_only_layers: tuple[int, ...] = ()
-    quantization_config: dict[str, Any] | None = None
+    rope: Rope
 
-    @property
-    def _rope(self) -> dict[str, Any]:
-        rope = {"rope_theta": self.rope_theta} | self.rope_parameters | self.rope_scaling
-        return {"rope_type": rope.get("type", "default")} | rope
-
-    @model_validator(mode="after")
-    def _supported(self) -> Self:
-        rope_type = self._rope["rope_type"]
-        for feature, used in {
-            "attention_bias": self.attention_bias and self.model_type != "qwen2",
-            "mlp_bias": self.mlp_bias,
-            "use_sliding_window": self.use_sliding_window,
-            "dense layers among experts": self.mlp_only_layers or self.decoder_sparse_step != 1,
-            "norm_topk_prob over one expert": self.norm_topk_prob and self.num_experts_per_tok == 1,
-            "quantization_config": self.quantization_config,
-            f"RoPE scaling of type '{rope_type}'": rope_type not in ("default", "llama3"),
-        }.items():
-            if used:
-                raise ValueError(f"models with {feature} are not supported")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _as_transformers_reads_it(cls, config: Any) -> Any:
+        if not isinstance(config, dict) or config.get("model_type") not in cls.FAMILIES:
+            return config
+        given = {key: value for key, value in config.items() if value is not None}
+        wanted = CLASSES[given["model_type"]]
+        if class_of(given) not in ("", wanted):
+            raise ValueError(f"the architecture {class_of(given)} is not supported, only {wanted}")
+        rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
+        if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+            raise ValueError("rope_scaling or rope_parameters must hold one set of settings")
+        if given["model_type"] == "qwen2":  # it has biases, whatever this says
+            given.pop("attention_bias", None)
+        for key, off in UNSUPPORTED.items():
+            if (value := (given | rope).get(key, off)) != off:
+                raise ValueError(f"models with {key} {json.dumps(value)[:60]} are not supported")
+        if "sliding_attention" in str(given.get("layer_types")):
+            raise ValueError("models with sliding_attention in layer_types are not supported")
+        if given.get("norm_topk_prob") and given.get("num_experts_per_tok") == 1:
+            raise ValueError("models with norm_topk_prob over one expert are not supported")
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind not in ("default", "llama3"):
+            raise ValueError(f"models with RoPE scaling of type '{kind}' are not supported")
+        settings = {"rope_theta": rope.get("rope_theta", given.get("rope_theta", 10_000))}
+        if kind == "llama3":
+            key = "original_max_position_embeddings"
+            trained = (rope | given).get(key, given.get("max_position_embeddings"))
+            settings["llama3"] = rope | {key: trained}
+        return config | {"rope": settings}
 
     def rope_stretch(self) -> list[float]:
         """The factor on each RoPE frequency: Llama 3 slows the long waves, and blends between."""
-        rope, pairs = self._rope, range(0, self.head_dim, 2)
-        if rope["rope_type"] == "default":
+        scaling, pairs = self.rope.llama3, range(0, self.head_dim, 2)
+        if not scaling:
             return [1.0 for _ in pairs]
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        factors = []
+        low, high, factors = scaling.low_freq_factor, scaling.high_freq_factor, []
         for pair in pairs:
-            wavelength = 2 * math.pi * self.rope_base ** (pair / self.head_dim)
-            turns = rope["original_max_position_embeddings"] / wavelength
-            kept = min(max((turns - low) / (high - low), 0), 1)
-            factors.append(kept + (1 - kept) / rope["factor"])
+            wavelength = 2 * math.pi * self.rope.rope_theta ** (pair / self.head_dim)
+            turns = scaling.original_max_position_embeddings / wavelength
+            kept = (turns - low) / (high - low) if low < turns < high else turns >= high
+            factors.append(kept + (1 - kept) / scaling.factor)
         return factors
-
-    @property
-    def rope_base(self) -> float:
-        return float(self._rope["rope_theta"])
 
 
 def _distilled_qwen(hidden: int, inner: int, layers: int, heads: int, kv: int, vocab: int) -> Any:
@@ -161,15 +201,9 @@ def load_shape(model: str) -> ModelShape:
     path = Path(model)
     if path.suffix != ".json":
         path = model_folder(model, ["config.json"]) / "config.json"
-    return validate(ModelShape, read_json(path), path)
+    config = validate(ModelConfig, read_json(path), path)  # refused before any weights download
+    return ModelShape.model_validate(config.model_dump())
 
 
 def load_config(folder: Path) -> ModelConfig:
     return validate(ModelConfig, read_json(folder / "config.json"), folder / "config.json")
-
-
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not index.exists():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]

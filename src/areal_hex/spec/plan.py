@@ -188,7 +188,7 @@ class Plan(Section):
             )
             if generator.tp > 1 and not splits:
                 raise ValueError(f"{generator.engine} cannot run this model with tp {generator.tp}")
-            problem = fp8_problem(shape, pool, generator.engine, generator.tp)
+            problem = fp8_problem(shape, self.precision, pool, generator.engine, generator.tp)
             if self.job.generation.fp8 and problem:
                 raise ValueError(f"generation.fp8 cannot run on '{generator.pool}': {problem}")
             if generator.kv_tokens < self.context_tokens:

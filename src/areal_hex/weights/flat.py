@@ -15,7 +15,7 @@ from areal_hex.spec.architecture import Shapes
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.job import Precision
 from areal_hex.spec.machine import cores
-from areal_hex.spec.model import weight_files
+from areal_hex.spec.weight_files import places, weight_files
 
 DTYPES: dict[Precision, torch.dtype] = {
     "bf16": torch.bfloat16,
@@ -56,8 +56,9 @@ def stored_tensors(folder: Path) -> Iterator[Callable[[str], torch.Tensor]]:
     """Reads a model's tensors by name. Those that nobody asks for do not matter."""
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in weight_files(folder)]
-        holder = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-        yield lambda name: holder[name].get_tensor(name)
+        held = {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
+        found = places({name: tuple(tensor.get_shape()) for name, tensor in held.items()})
+        yield lambda name: held[found[name].stored][found[name].part or ...]
 
 
 def digest(tensor: torch.Tensor) -> int:
