@@ -1,0 +1,137 @@
+"""A test in a confined process of its own, which sees only plain data from the program."""
+
+import builtins
+import functools
+import importlib
+import os
+import random
+import sys
+from typing import Any, NoReturn
+
+from areal_hex.rewards.code.channel import Channel
+from areal_hex.rewards.code.matching import same_value
+from areal_hex.rewards.code.program import define
+
+# Exit statuses. A pass is not 0, which a test that merely exits would give.
+FAILED, PASSED, UNUSABLE = 1, 64, 65
+
+
+def _unusable(reason: str) -> NoReturn:
+    os.write(2, reason.encode())
+    os._exit(UNUSABLE)
+
+
+class Remote:
+    """An object that stays in the program's process. It equals only itself, and has no order."""
+
+    def __init__(self, link: "Link", number: int) -> None:
+        vars(self).update(_link=link, _number=number)
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return self._link.ask("call", self, *arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name != "__name__":
+            raise AttributeError(name)
+        return self._link.ask("getattr", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._link.ask("setattr", self, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._link.ask("getitem", self, key)
+
+    def __bool__(self) -> Any:
+        return self._link.ask("bool", self)
+
+    def __len__(self) -> Any:
+        return self._link.ask("len", self)
+
+    def __iter__(self) -> Any:
+        return self._link.ask("iter", self)
+
+    def __next__(self) -> Any:
+        return self._link.ask("next", self)
+
+
+class Link:
+    def __init__(self, descriptor: int) -> None:
+        remote = functools.cache(functools.partial(Remote, self))
+        self._channel = Channel(descriptor, self._number_of, remote)
+        self.module, self.called = remote(0), False
+
+    @staticmethod
+    def _number_of(value: Any) -> int:
+        if not isinstance(value, Remote):
+            _unusable(f"a test passes the program a {type(value).__name__}, not plain data")
+        return int(value._number)
+
+    def ask(self, operation: str, /, *arguments: Any, **options: Any) -> Any:
+        try:
+            self._channel.send(operation, arguments, options)
+            error, result, after = self._channel.receive()
+        except Exception:  # no test may catch the program's death and go on
+            os._exit(FAILED)
+        self.called |= operation == "call"
+        if error is not None:
+            kind = getattr(builtins, error)
+            ends_a_loop = kind is StopIteration and operation != "next"
+            if ends_a_loop or not issubclass(kind, Exception):
+                os._exit(FAILED)
+            raise kind(result)
+        # Only a function that returns nothing may change its arguments. Otherwise emptying `x`
+        # would pass `assert f(x) == sorted(x)`.
+        for mine, changed in zip(arguments, after if result is None else [], strict=False):
+            if isinstance(mine, list):
+                mine[:] = changed
+            elif isinstance(mine, dict | set):
+                mine.clear()
+                mine.update(changed)
+        return result
+
+
+class Names(dict[str, Any]):
+    """What a test does not define: Python's own names, then its modules, then the program's."""
+
+    def __init__(self, link: Link, code: str) -> None:
+        super().__init__(vars(builtins))
+        self._link, self._code = link, code
+
+    def __missing__(self, name: str) -> Any:
+        if name in sys.stdlib_module_names and f"{name}." in self._code:
+            return importlib.import_module(name)
+        return getattr(self._link.module, name)
+
+
+def _function(link: Link, name: str) -> Any:
+    if hasattr(link.module, "Solution") and hasattr(link.module.Solution, name):
+        return getattr(link.module.Solution(), name)
+    return getattr(link.module, name)
+
+
+def _assertions(link: Link, given: str, function: str, code: str) -> None:
+    try:
+        compiled = compile(code, "test.py", "exec")
+    except (SyntaxError, ValueError) as error:
+        _unusable(f"a test is not Python: {error}")
+    names: dict[str, Any] = {"__builtins__": Names(link, code), "__name__": "test"}
+    define(given, names)  # the row's own helpers, so that the program's cannot stand in for them
+    if function:
+        names[function] = _function(link, function)
+    random.seed(0)
+    exec(compiled, names)
+    for name, test in list(names.items()):
+        if name.startswith("test_") and callable(test) and code.count(f"{name}(") == 1:
+            test()  # defined for pytest, and never called
+
+
+def run(descriptor: int, given: str, function: str, test: tuple[Any, ...]) -> int:
+    link = Link(descriptor)
+    match test:
+        case (code,):
+            _assertions(link, given, function, code)
+        case (arguments, accepted):
+            result = _function(link, function)(*arguments)
+            if not any(same_value(result, wanted) for wanted in accepted):
+                return FAILED
+    return PASSED if link.called else FAILED
