@@ -17,7 +17,6 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from areal_hex.generator.embedded import EmbeddedEngine
-from areal_hex.generator.engine import NOT_BEGUN
 from areal_hex.planner.making import make_plan
 from areal_hex.spec.job import Job
 from areal_hex.spec.machine import this_machine
@@ -25,6 +24,7 @@ from areal_hex.spec.model import load_shape
 from areal_hex.spec.records import RunInfo
 from areal_hex.spec.run import RunFolder, write_record
 from areal_hex.weights.flat import digest
+from areal_hex.wire.messages import NOT_BEGUN
 
 GROUPS, RESPONSES = 4, 8
 # A prompt's tokens, and the most of a response. In the last, one word in 32 ends a response.

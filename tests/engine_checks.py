@@ -15,11 +15,10 @@ from tiny import load_reference, reference_logprobs
 
 from areal_hex.generator import decoder, fp8, sglang_engine
 from areal_hex.generator.embedded import EmbeddedEngine
-from areal_hex.generator.engine import NOT_BEGUN
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import RunFolder
 from areal_hex.weights.flat import digest
-from areal_hex.wire.messages import Response
+from areal_hex.wire.messages import NOT_BEGUN, Response
 
 PROMPTS = [[5], list(range(10, 22)), list(range(10, 17))]
 GROUPS = itertools.count()

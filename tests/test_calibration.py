@@ -56,7 +56,7 @@ def timings_of(plan):
     for now, role, message in [
         (0, GENERATOR, m.Sync(0)),
         (2, GENERATOR, m.Synced(0, 0.5, 3)),
-        (2, GENERATOR, m.Generate(7, bytes(4 * PROMPT))),
+        (2, GENERATOR, m.Generate(7, bytes(4 * PROMPT), 0, dict.fromkeys(range(2), m.NOT_BEGUN))),
         (6, GENERATOR, m.Generated(7, 0, response((0, 10)))),
         (6, m.REWARD, m.Grade(7, 0, 0, b"")),
         (6, m.TRAINER, m.Train(0)),
@@ -111,7 +111,9 @@ def write_run(path, plan, truth, lengths, grad_norm=1):
         step = {"step": version + 1, "response_tokens": tokens, "responses": count}
         step["grad_norm"] = grad_norm
         steps.append(
-            dict.fromkeys(StepRecord.__struct_fields__, 0) | step | {"prompt_mean": PROMPT}
+            {f.name: 0 for f in msgspec.structs.fields(StepRecord) if f.required}
+            | step
+            | {"prompt_mean": PROMPT}
         )
     run.metrics_file.write_bytes(msgspec.json.Encoder().encode_lines(steps))
     attempt.timings_file.write_bytes(msgspec.json.Encoder().encode_lines(timings))

@@ -1,5 +1,6 @@
 """Rules 1, 2, 3 and 7: the real controller against workers that act in a random order."""
 
+import itertools
 import math
 import random
 from array import array
@@ -10,8 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from areal_hex.controller.epochs import row_and_epoch
+from areal_hex.controller.evaluation import HeldOut, pass_at_k
 from areal_hex.controller.ledger import Ledger
-from areal_hex.controller.machine import BeginCheckpoint, CommitCheckpoint, Controller, End, Send
+from areal_hex.controller.machine import (
+    BeginCheckpoint,
+    CommitCheckpoint,
+    Controller,
+    End,
+    Evaluated,
+    Send,
+)
 from areal_hex.controller.router import Replica, Router
 from areal_hex.controller.watchdog import Watchdog
 from areal_hex.spec.errors import RunError
@@ -23,8 +32,9 @@ from areal_hex.wire import messages as m
 class World:
     """Workers with their own clocks. What they hold is lost in a crash, unlike the checkpoint."""
 
-    def __init__(self, job, generators, rows, failure_rate, seed):
+    def __init__(self, job, generators, rows, failure_rate, seed, held_out=0):
         self.job, self.rows, self.failure_rate = job, rows, failure_rate
+        self.held_out, self.evaluations = range(held_out), []
         self.names = [m.generator_name(index) for index in range(generators)]
         self.random = random.Random(seed)
         self.saved = (LedgerState(), [])
@@ -37,23 +47,29 @@ class World:
             for name in self.names
         }
         router = Router(replicas, self.job.batch.responses_per_prompt, 30)
+        self.evaluations = [e for e in self.evaluations if e.step <= state.version]
+        last = max((e.step for e in self.evaluations), default=None)
         self.controller = Controller(
             self.job,
             router,
-            self.rows,
-            lambda row: bytes([row] * 4),
+            lambda number: (*row_and_epoch(number, self.rows, self.job.seed), b"1234"),
             state,
             early_tokens=4,
+            held_out=self.held_out and HeldOut(self.held_out, lambda row: b"", str, last),
         )
+        self.published, self.evaluated_versions, self.rewards = -1, set(), {}
         self.inboxes = {role: deque() for role in (*self.names, m.TRAINER, m.REWARD)}
         self.outboxes = {role: deque([m.Hello()]) for role in self.inboxes}
         self.pace = {role: 10 ** self.random.uniform(-2, 0) for role in self.inboxes}
         self.versions = {m.TRAINER: state.version}
         self.running, self.sent, self.batch, self.ending = [], {}, [], None
-        self.saving = None
+        self.saving, self.wanted = None, {}
 
     def step(self):
         moves = [(self.pace[role], self.read, role) for role, box in self.inboxes.items() if box]
+        moves += [
+            (self.pace[r], self.swap, r) for r, v in self.wanted.items() if v <= self.published
+        ]
         moves += [
             (self.pace[role], self.report, role) for role, box in self.outboxes.items() if box
         ]
@@ -73,7 +89,9 @@ class World:
     def hand_in(self, response, unfinished):
         self.running.remove(response)
         tokens = array("i", [len(self.sent)] * len(response["versions"])).tobytes()
-        spans = list(Counter(response["versions"]).items())
+        spans = [(v, len(list(run))) for v, run in itertools.groupby(response["versions"])]
+        if response["id"][0] < 0:
+            self.evaluated_versions |= {*response["versions"]} - {m.OBSERVED}
         self.sent[tokens] = m.Response(tokens, tokens[::-1], spans, False, unfinished)
         self.outboxes[response["on"]].append(m.Generated(*response["id"], self.sent[tokens]))
 
@@ -82,6 +100,12 @@ class World:
         if self.random.random() < 0.4:
             self.hand_in(response, unfinished=False)
 
+    def swap(self, role):
+        """It gets the newest weights that there are, which may be newer than it asked for."""
+        if self.wanted.pop(role) > self.versions.get(role, -1):
+            self.versions[role] = self.published
+            self.outboxes[role].append(m.Synced(self.published))
+
     def read(self, role):
         inbox, reply = self.inboxes[role], self.outboxes[role].append
         control = [message for message in inbox if not isinstance(message, m.BulkMessage)]
@@ -89,32 +113,31 @@ class World:
         inbox.remove(message)
         match message:
             case m.Generate(group, _, _, begun):
-                for index in begun or range(self.job.batch.responses_per_prompt):
-                    spans = begun[index].spans if begun else []
+                for index, response in begun.items():
                     self.running.append(
                         {
                             "on": role,
                             "id": (group, index),
-                            "versions": [v for v, count in spans for _ in range(count)],
+                            "versions": [v for v, count in response.spans for _ in range(count)],
                             "pace": self.random.choice([1, 1, 1, 0.01]),
                         }
                     )
             case m.Recall(group):
-                for response in [r for r in self.running if r["id"][0] == group]:
+                for response in [r for r in self.running if (r["on"], r["id"][0]) == (role, group)]:
                     self.hand_in(response, unfinished=True)
             case m.Sync(version) if role == m.TRAINER:
                 assert version == self.versions[role]
+                self.published = version
             case m.Sync(version):
-                if not any(isinstance(later, m.Sync) for later in inbox):  # it skips ahead
-                    self.versions[role] = version
-                    reply(m.Synced(version))
+                self.wanted[role] = version
             case m.Grade(group, index, _, tokens):
-                failed = self.random.random() < self.failure_rate
-                reply(
-                    m.GradingFailed(group, index, "why")
-                    if failed
-                    else m.Graded(group, index, sum(tokens))
-                )
+                if self.random.random() < self.failure_rate:
+                    reply(m.GradingFailed(group, index, "why"))
+                elif self.job.environment and self.random.random() < 0.4:
+                    reply(m.Observed(group, index, bytes(8)))
+                else:
+                    self.rewards[tokens] = self.random.randrange(3)
+                    reply(m.Graded(group, index, self.rewards[tokens]))
             case m.Group():
                 self.batch.append(message)
             case m.Prepare(version):
@@ -128,14 +151,12 @@ class World:
                 for group in self.batch:
                     assert len(group.responses) == self.job.batch.responses_per_prompt
                     for response, reward in zip(group.responses, group.rewards, strict=True):
-                        assert response == self.sent[response.tokens] and reward == sum(
-                            response.tokens
-                        )
-                        assert not response.unfinished
-                        assert self.job.generation.interruptible or len(response.spans) == 1
-                        assert all(
-                            0 <= version - v <= self.job.max_staleness for v, _ in response.spans
-                        )
+                        assert response == self.sent[response.tokens]
+                        assert reward == self.rewards[response.tokens] and not response.unfinished
+                        ages = {version - v for v, _ in response.spans if v != m.OBSERVED}
+                        assert self.job.generation.interruptible or len(ages) == 1
+                        assert ages <= set(range(self.job.max_staleness + 1))
+                    assert len(set(group.rewards)) > 1 or not self.job.algorithm.dynamic_sampling
                 self.batch, self.versions[m.TRAINER] = [], version + 1
                 reply(m.Trained(0, 0, 0, None, 0))
             case m.Save():
@@ -159,6 +180,11 @@ class World:
                     self.unfinished = (ledger, list(self.history))
                 case CommitCheckpoint():
                     self.saved = self.unfinished
+                case Evaluated(records):
+                    assert [record.data for record in records] == list(map(str, self.held_out))
+                    assert self.evaluated_versions == {records[0].step}, "one version"
+                    self.evaluations.append(records[0])
+                    self.evaluated_versions = set()
                 case End(state):
                     self.ending = state
                 case _:
@@ -166,7 +192,7 @@ class World:
         self.controller.effects.clear()
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     prompts=st.integers(1, 4),
     staleness=st.integers(0, 3),
@@ -176,10 +202,24 @@ class World:
     failure_rate=st.sampled_from([0, 0.1]),
     upsets=st.lists(st.tuples(st.integers(1, 200), st.booleans()), max_size=3),
     interruptible=st.sampled_from([True, True, False]),
+    environment=st.sampled_from([None, "tools.Tool"]),
+    filters=st.booleans(),
+    held_out=st.sampled_from([0, 1, 4]),
     seed=st.integers(0, 10**6),
 )
 def test_no_order_of_events_breaks_a_rule(
-    prompts, staleness, steps, generators, rows, failure_rate, upsets, interruptible, seed
+    prompts,
+    staleness,
+    steps,
+    generators,
+    rows,
+    failure_rate,
+    upsets,
+    interruptible,
+    environment,
+    filters,
+    held_out,
+    seed,
 ):
     batch = {"prompts": prompts, "responses_per_prompt": 2}
     job = Job(
@@ -189,8 +229,11 @@ def test_no_order_of_events_breaks_a_rule(
         max_staleness=staleness,
         generation={"interruptible": interruptible},
         checkpoint={"every_steps": 2},
+        environment=environment,
+        algorithm={"dynamic_sampling": filters},
+        evaluation={"every_steps": 3, "responses_per_prompt": 3},
     )
-    world = World(job, generators, rows, failure_rate, seed)
+    world = World(job, generators, rows, failure_rate, seed, held_out)
     for moves, crash in upsets:
         for _ in range(moves):
             if not world.ending:
@@ -213,6 +256,8 @@ def test_no_order_of_events_breaks_a_rule(
     )
     in_order = [row_and_epoch(number, rows, job.seed) for number in range(len(groups))]
     assert sorted((g.row, g.epoch) for g in groups) == sorted(in_order), "none skipped, none twice"
+    evaluated = [record.step for record in world.evaluations]
+    assert evaluated == sorted(set(evaluated)) and evaluated[-1:] == [steps] * bool(held_out)
 
 
 def test_each_epoch_has_every_row_once_in_its_own_order():
@@ -295,7 +340,7 @@ def test_new_groups_wait_an_average_step_while_the_trainer_waits_for_a_late_one(
     job = Job(model="a/b", batch={"prompts": 1, "responses_per_prompt": 2}, max_staleness=1)
     name = m.generator_name(0)
     router = Router({name: Replica(1, 100, lambda running: running)}, group_size=2, horizon=30)
-    controller = Controller(job, router, 9, lambda row: b"", LedgerState(), math.inf)
+    controller = Controller(job, router, lambda number: (0, 0, b""), LedgerState(), math.inf)
 
     def finish(group, now):
         for index in range(2):
@@ -328,13 +373,15 @@ def sent(controller, kind):
     return found
 
 
-def started(job, speeds, early_tokens=math.inf):
+def started(job, speeds, early_tokens=math.inf, held_out=None):
     replicas = {
         m.generator_name(index): Replica(1, 100, lambda running, speed=speed: 1 / speed)
         for index, speed in enumerate(speeds)
     }
     router = Router(replicas, job.batch.responses_per_prompt, horizon=30)
-    controller = Controller(job, router, 9, lambda row: b"", LedgerState(), early_tokens)
+    controller = Controller(
+        job, router, lambda n: (n, 0, b""), LedgerState(), early_tokens, held_out
+    )
     for role in sorted(controller.missing):
         controller.handle(role, m.Hello(), 0)
     for name in replicas:
@@ -374,6 +421,77 @@ def test_the_trainer_starts_early_once_it_has_enough_to_work_on():
     assert orders == [[m.Group], [m.Group, m.Prepare], [m.Group]]
     controller.handle(m.TRAINER, m.Prepared(0), 0)
     assert sent(controller, m.Train)
+
+
+def answer(controller, group, rewards, lengths=None, on="generator-0", version=0):
+    for index, reward in enumerate(rewards):
+        count = lengths[index] if lengths else 1
+        response = m.Response(bytes(4 * count), bytes(4 * count), [(version, count)], False)
+        controller.handle(on, m.Generated(group, index, response), 0)
+        grade = m.GradingFailed(group, index, "slow", "timeout")
+        if reward is not None:
+            grade = m.Graded(group, index, reward, {"half": reward / 2})
+        controller.handle(m.REWARD, grade, 0)
+
+
+def effects_of(controller, kind):
+    return [effect for effect in controller.effects if isinstance(effect, kind)]
+
+
+def test_a_step_reports_the_graders_scores_and_trains_on_penalised_ones():
+    algorithm = {"dynamic_sampling": True, "overlong_penalty": 0.5, "overlong_share": 0.2}
+    batch, generation = {"prompts": 1, "responses_per_prompt": 3}, {"max_new_tokens": 100}
+    controller = started(
+        Job(model="a/b", batch=batch, algorithm=algorithm, generation=generation), [1]
+    )
+    answer(controller, 0, [1, 1, 1], [10, 90, 100])
+    answer(controller, 1, [1, None, None])
+    answer(controller, 2, [1, 1, 0], [80, 90, 100])
+    controller.handle(m.TRAINER, m.Trained(0, 0, 0, None, 0), 0)
+    outcomes = [group.outcome for group in effects_of(controller, GroupRecord)]
+    assert outcomes == ["filtered", "failed", "trained"]
+    (step,) = effects_of(controller, StepRecord)
+    assert (step.reward_mean, step.reward_parts) == (5 / 6, {"half": 5 / 12})
+    assert (step.response_tokens, step.filtered_groups, step.failed_groups) == (270, 1, 1)
+    assert step.grading_failures == {"timeout": 2}
+    assert sent(controller, m.Group)[0].message.rewards == [1, 0.75, -0.5]
+
+
+def test_a_run_that_filters_everything_saves_and_ends_with_the_reason():
+    batch = {"prompts": 1, "responses_per_prompt": 2}
+    controller = started(Job(model="a/b", batch=batch, algorithm={"dynamic_sampling": True}), [1])
+    answer(controller, 0, [0, 1])
+    controller.handle(m.TRAINER, m.Trained(0, 0, 0, None, 0), 0)
+    for group in range(1, 257):
+        assert not sent(controller, m.Save)
+        answer(controller, group, [1, 1])
+    assert not effects_of(controller, End) and sent(controller, m.Save)
+    controller.handle(m.TRAINER, m.Saved(), 0)
+    ((state, cause),) = effects_of(controller, End)
+    assert state == "failed" and "filtered 256 groups in a row" in cause
+
+
+def test_the_trainer_steps_on_while_one_generator_keeps_the_evaluated_weights():
+    job = Job(model="a/b", batch={"prompts": 1, "responses_per_prompt": 2}, max_staleness=0)
+    controller = started(job, [1, 1], held_out=HeldOut(range(3), lambda row: b"", lambda row: "x"))
+    assert [e.role for e in sent(controller, m.Generate)] == ["generator-0", *["generator-1"] * 3]
+    for version in range(5):
+        answer(controller, version, [0, 1], version=version)
+        controller.handle(m.TRAINER, m.Trained(0, 0, 0, None, 0), 0)
+        assert [e.role for e in sent(controller, m.Sync)] == [m.TRAINER, "generator-0"]
+        controller.handle("generator-0", m.Synced(version + 1), 0)
+    for row, rewards in enumerate(([1, 1, 0, 0.5], [0, 0, 0, 0], [1, 1, 1, None])):
+        answer(controller, -1 - row, rewards, on="generator-1")
+    ((record,),) = (effect.records for effect in effects_of(controller, Evaluated))
+    assert (record.step, record.rows, record.failed_rows, record.accuracy) == (0, 3, 1, 0.25)
+    assert record.pass_at == pytest.approx({1: 1 / 4, 2: 5 / 12, 4: 1 / 2})
+    assert sent(controller, m.Sync) == [Send("generator-1", m.Sync(5))]
+
+
+@pytest.mark.parametrize(("passed", "k"), [(0, 3), (2, 1), (2, 3), (5, 2), (1, 6)])
+def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_pass(passed, k):
+    draws = [min(draw) < passed for draw in itertools.combinations(range(6), k)]
+    assert pass_at_k(6, passed, k) == pytest.approx(sum(draws) / len(draws))
 
 
 def test_fp8_generation_that_strays_from_the_trainer_ends_the_run():

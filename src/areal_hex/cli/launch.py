@@ -48,8 +48,6 @@ def launch(
         return
     wait = plan.cluster.launcher == "local" if wait is None else wait
     attempt = runs.launch(plan, run, attached=wait, probe=probe)
-    if plan.job.data.eval:
-        say("data.eval was checked, but this release does not evaluate on it.", err)
     if wait and not as_json:
         say(f"Started {run.path}")
     raise Exit(report(attempt, wait, as_json) == "failed")

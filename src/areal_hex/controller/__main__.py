@@ -3,17 +3,22 @@
 import logging
 import time
 
+from areal_hex.controller.epochs import row_and_epoch
+from areal_hex.controller.evaluation import HeldOut
 from areal_hex.controller.history import History
 from areal_hex.controller.machine import (
     BeginCheckpoint,
     CommitCheckpoint,
     End,
+    Evaluated,
+    NextPrompt,
     Send,
     controller_for,
 )
 from areal_hex.controller.stopwatch import Stopwatch
 from areal_hex.controller.watchdog import Watchdog
 from areal_hex.spec.prompts import Prompts
+from areal_hex.spec.run import RunFolder
 from areal_hex.wire.messages import Alive, Hello
 from areal_hex.wire.process import Context, run_role
 from areal_hex.wire.sockets import Hub
@@ -22,11 +27,28 @@ TICK_SECONDS = 0.5
 PING_SECONDS = 5
 
 
+def _prompts(run: RunFolder) -> NextPrompt:
+    prompts = Prompts(run.data)
+
+    def prompt(number: int) -> tuple[int, int, bytes]:
+        row, epoch = row_and_epoch(number, len(prompts), run.plan.job.seed)
+        return row, epoch, prompts.tokens(row)
+
+    return prompt
+
+
+def _held_out(run: RunFolder) -> HeldOut | None:
+    if not run.plan.job.data.eval:
+        return None
+    prompts, last = Prompts(run.eval_data), max((e.step for e in run.evaluations()), default=None)
+    return HeldOut(range(len(prompts)), prompts.tokens, lambda row: "eval", last)
+
+
 async def serve(context: Context) -> None:
     run, plan, job = context.run, context.plan, context.job
-    prompts, history, hub = Prompts(run.data), History(context.attempt), Hub(context.attempt)
+    history, hub = History(context.attempt), Hub(context.attempt)
     stopwatch = Stopwatch(plan, history.append)
-    controller = controller_for(plan, len(prompts), prompts.tokens, run.last_checkpoint().ledger)
+    controller = controller_for(plan, _prompts(run), run.last_checkpoint().ledger, _held_out(run))
     roles = set(controller.missing)
     ticked = pinged = time.monotonic()
     watchdog = Watchdog(job.timeouts, ticked)
@@ -56,13 +78,15 @@ async def serve(context: Context) -> None:
                 case Send(role, message):
                     hub.send(role, message)
                     stopwatch.note(role, message, now)
+                case Evaluated(records):
+                    history.add_evaluation(records)
                 case BeginCheckpoint(ledger):
                     history.begin_checkpoint(ledger)
                 case CommitCheckpoint(version):
                     history.commit_checkpoint(version)
                     logging.info("saved step %d", version)
-                case End(state):
-                    context.attempt.end(state)
+                case End(state, cause):
+                    context.attempt.end(state, cause)
                     return
                 case _:
                     history.append(effect)

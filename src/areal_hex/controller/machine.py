@@ -4,26 +4,33 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from areal_hex.controller.epochs import row_and_epoch
+from areal_hex.controller.evaluation import Evaluation, HeldOut
 from areal_hex.controller.gap import GapWatch
-from areal_hex.controller.groups import Group, step_records
+from areal_hex.controller.groups import Group
 from areal_hex.controller.ledger import Ledger
 from areal_hex.controller.pacer import pacer_for
+from areal_hex.controller.rollouts import Rollouts
 from areal_hex.controller.router import Router, router_for
-from areal_hex.controller.stragglers import Stragglers
+from areal_hex.controller.screening import Screen, for_trainer
+from areal_hex.controller.tally import Tally
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.job import Job
 from areal_hex.spec.plan import Plan
-from areal_hex.spec.records import Ending, GroupRecord, LedgerState, StepRecord
+from areal_hex.spec.records import Ending, EvaluationRecord, GroupRecord, LedgerState, StepRecord
 from areal_hex.wire import messages as m
 from areal_hex.wire.messages import REWARD, TRAINER
 
-FEWEST_FAILURES_TO_GIVE_UP = 16
+NextPrompt = Callable[[int], tuple[int, int, bytes]]
+"""From a group's number to its row, its epoch and its tokens."""
 
 
 class Send(NamedTuple):
     role: str
     message: m.Message
+
+
+class Evaluated(NamedTuple):
+    records: list[EvaluationRecord]
 
 
 class BeginCheckpoint(NamedTuple):
@@ -36,9 +43,10 @@ class CommitCheckpoint(NamedTuple):
 
 class End(NamedTuple):
     state: Ending
+    cause: str | None = None
 
 
-Effect = Send | StepRecord | GroupRecord | BeginCheckpoint | CommitCheckpoint | End
+Effect = Send | StepRecord | GroupRecord | Evaluated | BeginCheckpoint | CommitCheckpoint | End
 
 
 class Controller:
@@ -51,26 +59,28 @@ class Controller:
         self,
         job: Job,
         router: Router,
-        rows: int,
-        prompt: Callable[[int], bytes],
+        prompt: NextPrompt,
         start: LedgerState,
         early_tokens: float,
+        held_out: HeldOut | None = None,
     ) -> None:
         self.effects: list[Effect] = []
         self.missing = {TRAINER, REWARD, *router.replicas}
         self.version = self._saved_version = start.version
-        self._job, self._router, self._rows, self._prompt = job, router, rows, prompt
+        self._job, self._router, self._prompt = job, router, prompt
         self._ledger = Ledger(job.batch.prompts, job.max_staleness, job.steps, start)
         self._pacer = pacer_for(router.replicas.values(), job.max_staleness)
-        self._stragglers = Stragglers(router, job.generation.max_new_tokens)
-        self._gap_watch = GapWatch()
-        self._groups: dict[int, Group] = {}
-        self._batch: list[Group] = []
+        self._rollouts = Rollouts(router, job.generation.max_new_tokens, self._send)
+        self._evaluation = held_out and Evaluation(job, router, held_out)
+        self._screen, self._gap_watch = Screen(job), GapWatch()
+        self._ready: dict[int, Group] = {}
+        self._next = Tally(start.version)
+        self._in_training: Tally | None = None
         self._untold: set[str] = set()  # generators that have not heard of the newest weights
         self._trainer_task: str | None = None
         self._early_tokens, self._unprepared, self._now = early_tokens, 0, 0.0
-        self._grading = self._failed = self._failed_in_a_row = 0
-        self._saving = self._stopping = self._ended = False
+        self._saving = self._exported = self._ended = False
+        self._stop: End | None = None
 
     def handle(self, role: str, message: m.Message, now: float) -> None:
         self._now = now
@@ -81,15 +91,16 @@ class Controller:
                     self._sync_weights()
             case m.Synced(version):
                 self._router.replicas[role].version = version
+                if self._evaluation and message.verified:
+                    self._evaluation.synced(role, version)
             case m.Generated(number, index, response):
-                self._generated(role, number, index, response)
+                self._rollouts.generated(number, index, response)
+                self._tell(role)
                 return self._admit()
-            case m.Graded(number, index, reward):
-                self._groups[number].rewards[index] = reward
-                return self._graded(number)
-            case m.GradingFailed(number, _, reason):
-                self._groups[number].failures.append(reason)
-                return self._graded(number)
+            case m.Observed() | m.Graded() | m.GradingFailed():
+                if not (group := self._rollouts.answered(message)):
+                    return None
+                self._settle(message.group, group)
             case m.Prepared():
                 self._trainer_task = None
             case m.Trained():
@@ -98,26 +109,22 @@ class Controller:
                 self._saving = False
                 self.effects.append(CommitCheckpoint(self._saved_version))
             case m.Exported():
-                self._end("finished")
+                self._trainer_task, self._exported = None, True
         return self._advance()
 
     def tick(self, now: float, seconds: float) -> None:
         """`seconds` have passed since the tick before."""
         self._now = now
-        self._router.pass_time(seconds)
-        self._stragglers.pass_time(seconds)
+        self._rollouts.pass_time(seconds)
         if self._job.generation.interruptible:
-            soon = self.version + math.ceil(self._job.max_staleness / 2)
-            due = {n: g for n, g in self._groups.items() if g.open and g.deadline <= soon}
-            for number in self._stragglers.move(due) if due else ():
-                self._send(due[number].replica, m.Recall(number))
+            self._rollouts.move_stragglers(self.version + math.ceil(self._job.max_staleness / 2))
         self._advance()
 
     def stop(self) -> None:
         """End once the step under way is done and saved."""
-        self._stopping = True
+        self._stop = self._stop or End("stopped")
         if self.missing:
-            self._end("stopped")
+            self._end(self._stop)
         self._advance()
 
     def waiting_for(self) -> dict[str, str]:
@@ -127,18 +134,21 @@ class Controller:
         owed = {TRAINER: f"the checkpoint of step {self._saved_version}"} if self._saving else {}
         if self._trainer_task:
             owed[TRAINER] = self._trainer_task
-        if self._grading:
-            owed[REWARD] = f"the rewards of {self._grading} responses"
+        if grading := self._rollouts.grading.total():
+            owed[REWARD] = f"the rewards of {grading} responses"
         for name, replica in self._router.replicas.items():
             if replica.running:
                 owed[name] = f"{replica.running} responses"
+            elif self._evaluation and replica.pinned:
+                if self._evaluation.awaits(name):
+                    owed[name] = "the arrival of the weights to evaluate"
             elif replica.version != self.version and not self._ending:
                 owed[name] = f"the arrival of weights version {self.version}"
         return owed
 
     @property
     def _ending(self) -> bool:
-        return self.version >= self._job.steps or self._stopping
+        return self.version >= self._job.steps or bool(self._stop)
 
     def _advance(self) -> None:
         if self._ended:
@@ -147,10 +157,16 @@ class Controller:
             self._feed_trainer()
             if not self._trainer_task:
                 self._give_trainer_work()
+            for name in sorted(self._untold):
+                self._tell(name)
         self._admit()
 
     def _admit(self) -> None:
-        waits = not self._batch and self._ledger.awaits_late_group()
+        if self._stop:
+            return
+        for number, group, name in self._evaluation.next_groups() if self._evaluation else ():
+            self._rollouts.start(number, group, name)
+        waits = not self._in_training and self._ledger.awaits_late_group()
         holds = self._pacer and self._pacer.holds(self._now, waits)
 
         def room(version: int) -> int:
@@ -158,66 +174,38 @@ class Controller:
                 return max(self._ledger.room(version) - self._job.batch.prompts * bool(holds), 0)
             return self._ledger.room(version) * self._job.generation.interruptible
 
-        while not self._stopping and (name := self._router.assign(self.version, room)):
-            version = self._router.replicas[name].version
+        while assigned := self._router.assign(self.version, room):
+            version, size = self._router.replicas[assigned].version, self._router.group_size
             assert version is not None
             number = self._ledger.admit(version)
-            row, epoch = row_and_epoch(number, self._rows, self._job.seed)
-            deadline = self._ledger.deadline(number)
-            self._groups[number] = Group(row, epoch, self._prompt(row), version, deadline)
-            self._start(number, name, {})
+            group = Group(*self._prompt(number), size, version, self._ledger.deadline(number))
+            self._rollouts.start(number, group, assigned)
 
-    def _start(self, number: int, name: str, begun: dict[int, m.Response]) -> None:
-        group = self._groups[number]
-        group.start(name, begun, self._job.batch.responses_per_prompt)
-        self._stragglers.started(group)
-        self._send(name, m.Generate(number, group.prompt, group.deadline, begun))
-
-    def _generated(self, name: str, number: int, index: int, response: m.Response) -> None:
-        group = self._groups[number]
-        made = group.hand_in(index, response)
-        self._router.delivered(name, made)
-        if not response.unfinished:
-            self._stragglers.ended(group, made)
-            self._grading += 1
-            self._send(REWARD, m.Grade(number, index, group.row, response.tokens))
-        if group.recalled and not group.open:
-            assert group.destination
-            self._start(number, group.destination, group.recalled)
-        self._tell(name)
-
-    def _graded(self, number: int) -> None:
-        self._grading -= 1
-        group = self._groups[number]
-        if len(group.rewards) + len(group.failures) < self._job.batch.responses_per_prompt:
-            return
-        if group.failures:
-            self._fail(number)
-        else:
-            self._failed_in_a_row = 0
+    def _settle(self, number: int, group: Group) -> None:
+        if self._evaluation and group.held_out:
+            if records := self._evaluation.settle(group, self._now):
+                self.effects.append(Evaluated(records))
+                if self.version >= self._job.steps and not self._stop:
+                    self._sync_generators()
+        elif self._screen.admits(group):
+            self._ready[number] = group
             self._ledger.mark_ready(number)
-        self._advance()
-
-    def _fail(self, number: int) -> None:
-        group = self._groups.pop(number)
-        self._ledger.give_back(number)
-        self.effects.append(GroupRecord(group.row, group.epoch, "failed", reason=group.failures[0]))
-        self._failed += 1
-        self._failed_in_a_row += 1
-        if self._failed_in_a_row >= max(self._job.batch.prompts, FEWEST_FAILURES_TO_GIVE_UP):
-            raise RunError(
-                f"grading failed for {self._failed_in_a_row} groups in a row, "
-                f"the last time with {group.failures[0]}"
-            )
+        else:
+            self._ledger.give_back(number)
+            tally = self._next.failed if group.failures else self._next.filtered
+            self.effects.append(tally(group))
+            if not self._stop and (cause := self._screen.reason_to_give_up(group)):
+                self._stop = End("failed", cause)
 
     def _feed_trainer(self) -> None:
         """Groups go ahead as they are placed, so that a full batch has nothing left to send."""
         for number in self._ledger.place():
-            group = self._groups[number]
-            self._send(TRAINER, group.for_trainer())
+            group = self._ready.pop(number)
             if (age := group.deadline - group.oldest_version) > self._job.max_staleness:
                 raise RunError(f"{group.replica} returned tokens that could be {age} versions old")
-            self._unprepared += sum(group.lengths)
+            self._send(TRAINER, for_trainer(group, self._job))
+            self._next.placed(group)
+            self._unprepared += sum(response.length for response in group.responses.values())
 
     def _give_trainer_work(self) -> None:
         due = self._ending or self.version % self._job.checkpoint.every_steps == 0
@@ -229,12 +217,15 @@ class Controller:
             self._send(TRAINER, m.Save(self.version))
         if self._ending and self._saving:
             return
-        if self.version >= self._job.steps:
+        if self._exported:
+            if self._stop or not (self._evaluation and self._evaluation.under_way):
+                self._end(End("finished"))
+        elif self.version >= self._job.steps:
             self._order(m.Export(), "the final model")
-        elif self._stopping:
-            self._end("stopped")
-        elif batch := self._ledger.close_batch():
-            self._batch = [self._groups.pop(number) for number in batch]
+        elif self._stop:
+            self._end(self._stop)
+        elif self._ledger.close_batch():
+            self._in_training, self._next = self._next, Tally(self.version + 1)
             self._order(m.Train(self.version), f"step {self.version + 1}")
             self._feed_trainer()
         elif self._unprepared >= self._early_tokens:
@@ -247,40 +238,49 @@ class Controller:
     def _trained(self, trained: m.Trained) -> None:
         if self._job.generation.fp8:
             self._gap_watch.note(trained, self.version + 1)
-        self.effects += step_records(self._batch, self.version, trained, self._failed, self._now)
-        self.version, self._batch, self._trainer_task, self._failed = self.version + 1, [], None, 0
+        assert self._in_training
+        self.effects += self._in_training.records(trained, self._now)
+        self.version, self._in_training, self._trainer_task = self.version + 1, None, None
         if self._pacer:
             self._pacer.stepped(self._now)
         self._sync_weights()
 
     def _sync_weights(self) -> None:
-        self._untold = set() if self._ending else set(self._router.replicas)
-        if not self._ending:
+        self._untold.clear()
+        if not self._stop and (self._evaluation or not self._ending):
             self._send(TRAINER, m.Sync(self.version))
-        for name in self._router.replicas:
-            self._tell(name)
+            self._sync_generators()
+
+    def _sync_generators(self) -> None:
+        evaluates = self._evaluation and self._evaluation.begin_if_due(self.version)
+        if evaluates or not self._ending:
+            self._untold = set(self._router.replicas)
 
     def _tell(self, name: str) -> None:
-        replica, interruptible = self._router.replicas[name], self._job.generation.interruptible
+        replica = self._router.replicas[name]
+        if name not in self._untold or replica.pinned:
+            return
+        busy = replica.running or (self._job.environment and self._rollouts.grading[name])
         # One that read version 0 by itself only has to check it.
-        busy = replica.running and replica.version != self.version and not interruptible
-        if name in self._untold and not busy:
+        if self._job.generation.interruptible or not busy or replica.version == self.version:
             self._untold.remove(name)
             self._send(name, m.Sync(self.version))
+            if self._evaluation:
+                self._evaluation.told(name)
 
     def _send(self, role: str, message: m.Message) -> None:
         self.effects.append(Send(role, message))
 
-    def _end(self, state: Ending) -> None:
+    def _end(self, end: End) -> None:
         if not self._ended:
             self._ended = True
-            self.effects.append(End(state))
+            self.effects.append(end)
 
 
 def controller_for(
-    plan: Plan, rows: int, prompt: Callable[[int], bytes], start: LedgerState
+    plan: Plan, prompt: NextPrompt, start: LedgerState, held_out: HeldOut | None = None
 ) -> Controller:
     """Early work gains nothing on a shared device, or with less than a pack for every stage."""
     packs = math.inf if plan.shares_device else sum(stage.dp for stage in plan.trainer.stages)
     early_tokens = packs * plan.trainer.pack_tokens
-    return Controller(plan.job, router_for(plan), rows, prompt, start, early_tokens)
+    return Controller(plan.job, router_for(plan), prompt, start, early_tokens, held_out)

@@ -22,6 +22,8 @@ class Replica:
     """What the cost model expects a token to take, beside so many responses."""
     version: int | None = None
     running: int = 0
+    pinned: bool = False
+    """It keeps its weights for an evaluation."""
 
 
 class Router:
@@ -32,7 +34,7 @@ class Router:
     """
 
     def __init__(self, replicas: dict[str, Replica], group_size: int, horizon: float) -> None:
-        self.replicas, self._group_size, self.horizon = replicas, group_size, horizon
+        self.replicas, self.group_size, self.horizon = replicas, group_size, horizon
         self._free = dict(replicas)
 
     def pass_time(self, seconds: float) -> None:
@@ -44,7 +46,7 @@ class Router:
     def _wait(self, name: str) -> tuple[bool, float]:
         # An idle generator goes first, or one bad measurement could shut it out for good.
         replica = self.replicas[name]
-        return replica.running > 0, (replica.running + self._group_size) / replica.rate
+        return replica.running > 0, (replica.running + self.group_size) / replica.rate
 
     def assign(self, version: int, room: Callable[[int], int]) -> str | None:
         """`version` is the newest, and `room` says how many groups may be born at a version."""
@@ -53,15 +55,18 @@ class Router:
         free = self._free.values()
         allowed = {v for v in {replica.version for replica in free} if v is not None and room(v)}
         names = [name for name, replica in self._free.items() if replica.version in allowed]
-        if len(names) < len(free):
+        if names and len(names) < len(free):
             # The first to hold new weights must leave the others their share, but need not idle.
-            work = sum(replica.running for replica in free) + room(version) * self._group_size
-            level = work / sum(replica.rate for replica in free)
-            names = [name for name in names if self._wait(name) <= (True, level)]
-        if not names:
-            return None
-        name = min(names, key=self._wait)
-        self.load(name, self._group_size)
+            sharing = [r for r in free if r.version in allowed or not r.pinned]
+            if len(names) < len(sharing):
+                work = sum(replica.running for replica in sharing) + room(version) * self.group_size
+                level = work / sum(replica.rate for replica in sharing)
+                names = [name for name in names if self._wait(name) <= (True, level)]
+        return self.assign_among(names, self.group_size)
+
+    def assign_among(self, names: list[str], responses: int) -> str | None:
+        if name := min(filter(self._free.__contains__, names), key=self._wait, default=None):
+            self.load(name, responses)
         return name
 
     def load(self, name: str, responses: int) -> None:

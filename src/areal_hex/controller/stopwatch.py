@@ -3,19 +3,20 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from areal_hex.spec.plan import Plan
 from areal_hex.spec.records import GeneratorTiming, Timing, TrainerTiming
 from areal_hex.wire import messages as m
 
 
-@dataclass
-class _Group:
+class _Request(NamedTuple):
+    """`had` are the tokens that it came with, and `sharing` how many came with its prompt."""
+
     prompt_tokens: int
     birth: int
-    open: int
-    had: dict[int, int]
-    """The tokens that each response brought from another generator."""
+    had: int
+    sharing: int
 
 
 @dataclass
@@ -39,12 +40,11 @@ class Stopwatch:
 
     def __init__(self, plan: Plan, write: Callable[[Timing], None]) -> None:
         self._write, self._shared = write, plan.shares_device
-        self._group_size = plan.job.batch.responses_per_prompt
         self._replicas = {
             m.generator_name(index): _Replica(index, generator.max_running)
             for index, generator in enumerate(plan.generators)
         }
-        self._groups: dict[int, _Group] = {}
+        self._requests: dict[tuple[int, int], _Request] = {}
         self._step, self._training = TrainerTiming(0, 0), False
         self._workers, self._grading, self._since = plan.cluster.services.reward_workers, 0, 0.0
 
@@ -57,6 +57,8 @@ class Stopwatch:
         match message:
             case m.Grade():
                 self._grading += 1
+            case m.Observed():
+                self._grading -= 1
             case m.Graded() | m.GradingFailed():
                 self._grading -= 1
                 self._step.graded += 1
@@ -93,22 +95,21 @@ class Stopwatch:
                 replica.timings.setdefault(version, timing)
                 self._write_complete(replica)
             case m.Generate(number, prompt, _, carried):
-                had = {index: response.length for index, response in carried.items()}
-                count = len(had) or self._group_size
-                self._groups[number] = _Group(len(prompt) // 4, replica.version, count, had)
-                replica.open_by_birth[replica.version] += count
+                for index, response in carried.items():
+                    self._requests[number, index] = _Request(
+                        len(prompt) // 4, replica.version, response.length, len(carried)
+                    )
+                replica.open_by_birth[replica.version] += len(carried)
             case m.Generated(number, index, response):
-                group = self._groups[number]
-                group.open -= 1
-                if not group.open:
-                    del self._groups[number]
-                self._count(replica, group.prompt_tokens, response, group.had.get(index, 0))
-                replica.open_by_birth -= Counter([group.birth])
+                request = self._requests.pop((number, index))
+                self._count(replica, request, response)
+                replica.open_by_birth -= Counter([request.birth])
                 self._write_complete(replica)
 
-    def _count(self, replica: _Replica, prompt: int, response: m.Response, had: int) -> None:
+    def _count(self, replica: _Replica, request: _Request, response: m.Response) -> None:
         """Each span begins with a prefill of all before it. A group shares its prompt's."""
-        made, end, shared = had, 0, prompt / self._group_size
+        prompt, made, end = request.prompt_tokens, request.had, 0
+        shared = prompt / request.sharing
         for version, length in response.spans:
             end += length
             if (count := end - made) <= 0:

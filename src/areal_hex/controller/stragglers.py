@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from areal_hex.controller.groups import Group
@@ -32,12 +33,12 @@ class Stragglers:
             if running := min(replica.running, replica.max_running):
                 self._paces[name].passes += seconds / replica.pass_seconds(running)
 
-    def started(self, group: Group) -> None:
-        group.first_pass = self._paces[group.replica].passes
+    def started(self, group: Group, responses: Iterable[int]) -> None:
+        group.first_pass |= dict.fromkeys(responses, self._paces[group.replica].passes)
 
-    def ended(self, group: Group, tokens: int) -> None:
+    def ended(self, group: Group, index: int, tokens: int) -> None:
         pace = self._paces[group.replica]
-        pace.expected = KEPT * pace.expected + pace.passes - group.first_pass
+        pace.expected = KEPT * pace.expected + pace.passes - group.first_pass[index]
         pace.made = KEPT * pace.made + tokens
         if group.destination:  # it ended before the recall reached it
             self._router.load(group.destination, -1)
@@ -50,7 +51,8 @@ class Stragglers:
         for number, group in due.items():
             name = group.replica
             # A generator that ends nothing has no record to show how slow it is.
-            overdue = (paces[name].passes - group.first_pass) / self._longest
+            oldest = group.first_pass[next(iter(group.open))]
+            overdue = (paces[name].passes - oldest) / self._longest
             slowness[name] = max(slowness[name], overdue)
             if not group.destination and group.moves < MOST_MOVES:
                 movable[name].append(number)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 import numpy as np
 
 from areal_hex.generator.embedded import EmbeddedEngine
-from areal_hex.generator.engine import NOT_BEGUN, Engine
+from areal_hex.generator.engine import Engine
 from areal_hex.generator.updates import Updater
 from areal_hex.weights.rendezvous import claim_device
 from areal_hex.wire import messages as m
@@ -32,7 +32,6 @@ class Replica:
         self._updater = Updater(context, engine, self._link.send)
 
     async def serve(self) -> None:
-        fresh = dict.fromkeys(range(self._context.job.batch.responses_per_prompt), NOT_BEGUN)
         self._link.send(m.Hello())
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._engine.run())
@@ -41,7 +40,7 @@ class Replica:
             while True:
                 match await self._link.receive():
                     case m.Generate(group, prompt, deadline, begun):
-                        tokens, begun = np.frombuffer(prompt, np.int32).tolist(), begun or fresh
+                        tokens = np.frombuffer(prompt, np.int32).tolist()
                         results = self._engine.generate(group, tokens, deadline, [*begun.values()])
                         for index, response in zip(begun, results, strict=True):
                             tasks.create_task(self._deliver(group, index, response))

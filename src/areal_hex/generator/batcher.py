@@ -13,6 +13,7 @@ from areal_hex.generator.decoder import Decoder
 from areal_hex.generator.draft import Draft
 from areal_hex.generator.sampler import sample
 from areal_hex.spec.errors import RunError
+from areal_hex.spec.job import Job
 from areal_hex.wire.messages import Response
 
 PREFILL_TOKENS = 1024  # in a pass
@@ -59,11 +60,12 @@ class Batcher:
     """Both lists of requests have the most urgent first, and so keep a group together."""
 
     def __init__(
-        self, decoder: Decoder, most_running: int, temperature: float, random: torch.Generator
+        self, decoder: Decoder, most_running: int, job: Job, random: torch.Generator
     ) -> None:
         self.passes = 0
         self._decoder, self._cache, self._most_running = decoder, decoder.cache, most_running
-        self._temperature, self._random = temperature, random
+        self._temperature, self._random = job.generation.temperature, random
+        self._keeps_prompts = bool(job.environment)  # for the next turn, while there is room
         self._waiting: list[Request] = []
         self._running: list[Request] = []
         self._cached: set[Prompt] = set()
@@ -106,20 +108,22 @@ class Batcher:
         self._cache.release(request.pages)
         bisect.insort_left(self._waiting, request, key=Request.urgency)
 
-    def _drop_idle_prompts(self) -> None:
-        in_use = {request.prompt for request in self._running}
-        for prompt in self._cached - in_use:
+    def _drop_idle_prompts(self) -> bool:
+        idle = self._cached - {request.prompt for request in self._running}
+        for prompt in idle:
             self._cache.release(prompt.pages)
-        self._cached = in_use
+        self._cached -= idle
+        return bool(idle)
 
     def _make_room(self) -> None:
         """For each running request's newest token."""
-        self._drop_idle_prompts()
+        if not self._keeps_prompts:
+            self._drop_idle_prompts()
         while self._cache.free_pages < sum(
             pages_for(len(request.draft.tokens)) - len(request.pages) for request in self._running
         ):
-            self._evict()
-            self._drop_idle_prompts()
+            if not self._drop_idle_prompts():
+                self._evict()
         for request in self._running:
             self._cache.grow(request.pages, len(request.draft.tokens))
 
@@ -131,6 +135,8 @@ class Batcher:
             needed = pages_for(len(prompt.tokens)) - len(prompt.pages) + pages_for(len(tokens))
             # With a page in hand for each running request, the newcomer is not evicted at once.
             if needed + len(self._running) >= self._cache.free_pages:
+                if self._drop_idle_prompts():
+                    continue
                 break
             if prompt not in self._cached:
                 self._cached.add(prompt)

@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -30,9 +31,8 @@ class EmbeddedEngine:
         decoder = Decoder(run.config, plan, replica, device)
         self._weights = decoder.weights
         random = torch.Generator(device).manual_seed(seed)
-        self._batcher = Batcher(
-            decoder, replica.max_running, plan.job.generation.temperature, random
-        )
+        self._batcher = Batcher(decoder, replica.max_running, plan.job, random)
+        self._prompts: WeakValueDictionary[tuple[int, int], Prompt] = WeakValueDictionary()
         # One thread takes both decoding steps and swaps, so a swap falls between two tokens.
         self._thread = ThreadPoolExecutor(1)
         self._has_work = asyncio.Event()
@@ -55,7 +55,7 @@ class EmbeddedEngine:
         def finish(result: asyncio.Future[Response], response: Response) -> None:
             loop.call_soon_threadsafe(result.set_result, response)
 
-        shared = Prompt(group, deadline, prompt)
+        shared = self._prompts.setdefault((group, deadline), Prompt(group, deadline, prompt))
         requests = [
             Request(shared, Draft(b, *self._limits), functools.partial(finish, r))
             for b, r in zip(begun, results, strict=True)

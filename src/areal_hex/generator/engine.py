@@ -6,8 +6,6 @@ from typing import Protocol
 from areal_hex.weights.flat import FlatWeights
 from areal_hex.wire.messages import Response
 
-NOT_BEGUN = Response(b"", b"", [], truncated=False, unfinished=True)
-
 
 class Engine(Protocol):
     staged: FlatWeights

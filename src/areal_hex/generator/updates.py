@@ -42,7 +42,7 @@ class Updater:
         from_folder = None
         if not self._context.run.saved_checkpoints():
             from_folder = await asyncio.to_thread(self._load_folder)
-            self._send(m.Synced(0, await self._engine.swap(0, from_folder)))
+            self._send(m.Synced(0, await self._engine.swap(0, from_folder), verified=False))
         while await self._is_wanted.wait():
             self._is_wanted.clear()
             if self._wanted <= self._holding.complete:

@@ -12,7 +12,7 @@ from rich.progress import (
 )
 
 from areal_hex.launcher.liveness import LIVENESS_SECONDS, record_deaths
-from areal_hex.report.status import RECENT_STEPS, describe_step, steady_rate
+from areal_hex.report.status import RECENT_STEPS, describe_evaluation, describe_step, steady_rate
 from areal_hex.report.terminal import duration, err, rate, say
 from areal_hex.spec.records import Launch, StepRecord
 from areal_hex.spec.run import Attempt
@@ -24,7 +24,7 @@ def _activity(attempt: Attempt, launch: Launch, steps: list[StepRecord], total: 
     if attempt.stop_requested():
         return "stopping"
     if steps and steps[-1].step == total:
-        return "saving the model"
+        return "saving the model" + " and evaluating it" * bool(attempt.run.plan.job.data.eval)
     if not steps or steps[-1].time < launch.time:
         queued = {job.name for job in launch.allocations} - {
             node.allocation for node in attempt.nodes()
@@ -41,6 +41,7 @@ def follow(attempt: Attempt, quiet: bool) -> None:
     run, launch = attempt.run, attempt.launch()
     assert launch
     total, steps, size = run.plan.job.steps, run.steps(), -1
+    evaluated = launch.time
     shown, checked = len(steps), time.monotonic()
     columns = (
         SpinnerColumn(),
@@ -62,6 +63,9 @@ def follow(attempt: Attempt, quiet: bool) -> None:
             for step in () if quiet else steps[shown:]:
                 say(f"step {step.step:>{len(str(total))}}/{total}  {describe_step(step)}", err)
             shown = len(steps)
+            for record in () if quiet else [e for e in run.evaluations() if e.time > evaluated]:
+                say(describe_evaluation(record), err)
+                evaluated = record.time
             bar.update(task, completed=shown, description=_activity(attempt, launch, steps, total))
             if time.monotonic() - checked > LIVENESS_SECONDS[launch.launcher]:
                 record_deaths(attempt)

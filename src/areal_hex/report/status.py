@@ -8,7 +8,7 @@ from msgspec import Struct
 from areal_hex.launcher.liveness import job_states, unreported_death
 from areal_hex.report.terminal import print_table, rate, say
 from areal_hex.spec.cluster import Role
-from areal_hex.spec.records import Outcome, StepRecord
+from areal_hex.spec.records import EvaluationRecord, Outcome, StepRecord
 from areal_hex.spec.run import RunFolder, last_lines
 
 LOG_LINES = 20
@@ -32,6 +32,7 @@ class Status(Struct):
     steps: int
     tokens_per_s: float | None
     last_step: StepRecord | None
+    evaluation: list[EvaluationRecord]
     failed_groups: int
     checkpoint: int | None
     final: str | None
@@ -76,7 +77,7 @@ def read_status(run: RunFolder) -> Status:
                     RoleStatus(process.role, process.name, state, host, pid, job.job_id, reason)
                 )
     started = roles and all(role.state == "running" for role in roles)
-    steps = run.steps()
+    steps, evaluations = run.steps(), run.evaluations()
     finished = outcome and outcome.state == "finished"
     return Status(
         run=str(run.path),
@@ -85,6 +86,7 @@ def read_status(run: RunFolder) -> Status:
         steps=run.plan.job.steps,
         tokens_per_s=steady_rate(steps[-RECENT_STEPS - 1 :], launch.time if launch else 0),
         last_step=steps[-1] if steps else None,
+        evaluation=[e for e in evaluations if e.step == evaluations[-1].step],
         failed_groups=sum(step.failed_groups for step in steps),
         checkpoint=run.last_checkpoint().ledger.version or None,
         final=str(run.final) if finished else None,
@@ -95,17 +97,35 @@ def read_status(run: RunFolder) -> Status:
 
 
 def describe_step(step: StepRecord) -> str:
-    failed = f"  failed groups {step.failed_groups}" if step.failed_groups else ""
+    parts = ", ".join(f"{name} {mean:.3g}" for name, mean in step.reward_parts.items())
+    unusual = {
+        "turns": step.observed_tokens and f"{step.turns_mean:.1f}",
+        "filtered groups": step.filtered_groups,
+        "failed groups": step.failed_groups,
+    }
     return (
-        f"reward {step.reward_mean:.3f}  length {step.response_tokens / step.responses:.0f}  "
-        f"staleness {step.max_staleness}  interruptions {step.interruptions}{failed}"
-    )
+        f"reward {step.reward_mean:.3f}{parts and f' ({parts})'}  "
+        f"length {step.response_tokens / step.responses:.0f}  "
+        f"staleness {step.max_staleness}  interruptions {step.interruptions}"
+    ) + "".join(f"  {label} {value}" for label, value in unusual.items() if value)
+
+
+def describe_evaluation(record: EvaluationRecord) -> str:
+    words = [f"{record.data} at step {record.step}:"]
+    if record.accuracy is not None:
+        words.append(f"accuracy {record.accuracy:.3f}")
+        words += [f"pass@{k} {share:.3f}" for k, share in record.pass_at.items() if k > 1][-1:]
+        words.append(f"reward {record.reward_mean:.3f}")
+    if record.failed_rows:
+        words.append(f"{record.failed_rows} of {record.rows} rows not graded")
+    return "  ".join(words)
 
 
 def print_summary(status: Status) -> None:
     say(f"{status.run}: {status.state}, step {status.step} of {status.steps}", style="bold")
     facts = {
         "Last step": status.last_step and describe_step(status.last_step),
+        "Held out": f"\n{'':<11}".join(map(describe_evaluation, status.evaluation)),
         "Speed": status.tokens_per_s and f"{rate(status.tokens_per_s)} over the latest steps",
         "Not graded": status.failed_groups
         and f"{status.failed_groups} groups; groups.jsonl says why",

@@ -80,8 +80,7 @@ class ModelledGenerator:
     def generate(self, order: m.Generate, lengths: dict[int, int]) -> None:
         for index, length in lengths.items():
             request = _Request(order.deadline, order.group, index, length)
-            if begun := order.begun.get(index):
-                request.spans, request.made = begun.spans, begun.length
+            request.spans, request.made = list(order.begun[index].spans), order.begun[index].length
             self._queue(request)
         self._interrupt()
 

@@ -16,7 +16,6 @@ from areal_hex.spec.records import LedgerState, StepRecord
 from areal_hex.wire import messages as m
 
 ENDLESS = 10**9
-ROWS = 2**16
 TICKS_PER_HORIZON = 400
 
 
@@ -28,9 +27,11 @@ class World:
         self.tally: dict[str, float] = defaultdict(float)
         self._clock = clock = Clock()
         self._tick_seconds = horizon_of(plan) / TICKS_PER_HORIZON
-        job = plan.job.model_copy(update={"steps": ENDLESS})
+        # Modelled rewards are all equal, and the plan already counts what would be filtered.
+        algorithm = plan.job.algorithm.model_copy(update={"dynamic_sampling": False})
+        job = plan.job.model_copy(update={"steps": ENDLESS, "algorithm": algorithm})
         self._controller = controller_for(
-            plan.model_copy(update={"job": job}), ROWS, lambda row: b"", LedgerState()
+            plan.model_copy(update={"job": job}), lambda number: (0, 0, b""), LedgerState()
         )
         self._draw = functools.partial(
             lengths_of(job, plan.shape).sample,
@@ -67,7 +68,7 @@ class World:
         self._carry_out()
 
     def _lengths_of(self, order: m.Generate) -> dict[int, int]:
-        if order.begun:
+        if any(begun is not m.NOT_BEGUN for begun in order.begun.values()):
             return {index: final_length(begun) for index, begun in order.begun.items()}
         return dict(enumerate(self._draw()[0].tolist()))
 

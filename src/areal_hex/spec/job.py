@@ -55,6 +55,7 @@ class Generation(Section):
 class Evaluation(Section):
     every_steps: int = Field(10, ge=1)
     responses_per_prompt: int = Field(4, ge=1, le=1024)
+    pass_mark: float = 1
 
 
 class Checkpoint(Section):

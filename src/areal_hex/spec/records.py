@@ -38,6 +38,27 @@ class StepRecord(Struct):
     prompt_mean: float
     response_std: float
     moves: int = 0
+    filtered_groups: int = 0
+    observed_tokens: int = 0
+    turns_mean: float = 1
+    grading_failures: dict[GradingFault, int] = {}
+    reward_parts: dict[str, float] = {}
+    measures: dict[str, float] = {}
+
+
+class EvaluationRecord(Struct):
+    """A line of `evaluations.jsonl`. Rows whose grading failed are in none of the means."""
+
+    step: int
+    time: float
+    data: str
+    rows: int
+    failed_rows: int
+    accuracy: float | None = None
+    pass_at: dict[int, float] = {}
+    reward_mean: float | None = None
+    response_mean: float | None = None
+    truncated: int = 0
 
 
 class TrainerTiming(Struct, tag="trainer"):

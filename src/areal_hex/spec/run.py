@@ -16,6 +16,7 @@ from areal_hex.spec.plan import Plan, check_format, load_plan
 from areal_hex.spec.records import (
     CheckpointInfo,
     Ending,
+    EvaluationRecord,
     Launch,
     LedgerState,
     NodeRecord,
@@ -108,6 +109,7 @@ class RunFolder:
         self.plan_file = self.path / "plan.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.groups_file = self.path / "groups.jsonl"
+        self.evaluations_file = self.path / "evaluations.jsonl"
         self.data, self.eval_data = self.path / "data", self.path / "eval-data"
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
@@ -155,6 +157,9 @@ class RunFolder:
 
     def steps(self) -> list[StepRecord]:
         return _read_lines(self.metrics_file, StepRecord)
+
+    def evaluations(self) -> list[EvaluationRecord]:
+        return _read_lines(self.evaluations_file, EvaluationRecord)
 
     def checkpoint(self, version: int) -> Path:
         return self.checkpoints / f"step-{version:08d}"

@@ -34,6 +34,15 @@ class Response(Struct):
     def oldest_version(self) -> int:
         return min(version for version, _ in self.spans if version != OBSERVED)
 
+    def after(self, observed: bytes) -> "Response":
+        """With the environment's reply, ready for the next turn."""
+        spans = [*self.spans, (OBSERVED, len(observed) // 4)]
+        logprobs = self.logprobs + bytes(len(observed))
+        return Response(self.tokens + observed, logprobs, spans, truncated=False, unfinished=True)
+
+
+NOT_BEGUN = Response(b"", b"", [], truncated=False, unfinished=True)
+
 
 class _Message(Struct, tag=True):
     pass
@@ -48,12 +57,12 @@ class Alive(_Message):
 
 
 class Generate(_Message):
-    """With `begun`, carry on just those responses. Earlier deadlines go first in any queue."""
+    """Carry on these responses, by their index. Earlier deadlines go first in any queue."""
 
     group: int
     prompt: bytes
-    deadline: int = 0
-    begun: dict[int, Response] = {}
+    deadline: int
+    begun: dict[int, Response]
 
 
 class Recall(_Message):
@@ -142,9 +151,12 @@ class Sync(_Message):
 
 
 class Synced(_Message):
+    """Version 0 is announced twice: as read from the model's folder, and once `verified`."""
+
     version: int
     swap_seconds: float = 0
     link_gb_per_s: float = 0
+    verified: bool = True
 
 
 class Save(_Message):
