@@ -16,13 +16,14 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from areal_hex.costs.lengths import lengths_of
 from areal_hex.planner.making import make_plan
 from areal_hex.spec.cluster import Cluster
 from areal_hex.spec.job import load_job
 from areal_hex.spec.model import load_shape
-from areal_hex.spec.prompts import Row, write_prompts
+from areal_hex.spec.prompts import Rendered, Row, write_prompts
 from areal_hex.spec.run import RunFolder
 from areal_hex.spec.shipped import EXAMPLES
 from areal_hex.wire import messages as m
@@ -47,7 +48,9 @@ def make_run(folder, generators):
     )
     run = RunFolder(folder)
     run.plan_file.write_text(plan.to_json())
-    write_prompts(run.data, ((Row("", "", {}), [0] * 150) for _ in range(10_000)))
+    words = Tokenizer(models.WordLevel({"a": 0}))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    write_prompts(run.data, [(Row("", "", {}), Rendered("a " * 150, False, 150))] * 10_000, words)
     Keys.create(attempt := run.new_attempt(1))
     return plan, attempt
 

@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from areal_hex.spec.dataset import read_rows
+from areal_hex.data import layouts
+from areal_hex.data.formats import read_file
 from areal_hex.spec.machine import this_machine
 
 COMMAND = Path(sys.executable).with_name("areal-hex")
@@ -55,7 +56,7 @@ def _prompts(name, data):
     if name == "long-tail":  # most answers are one line, and some run on
         return [f"What is {draw.randint(10, 99)} + {draw.randint(10, 99)}?" for _ in range(PROMPTS)]
     if data:
-        questions = [row.prompt for _, row in read_rows(data, needs_answer=False)]
+        questions = [layouts.find(row, layouts.PROMPTS)[1] for _, row in read_file(data, ())]
     else:
         questions = [_made_up_question(draw) for _ in range(PROMPTS)]
     if name == "gsm8k":

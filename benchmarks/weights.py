@@ -90,7 +90,8 @@ def new_run(options, run):
         for node in range(options.generators)
     ]
     run.plan_file.write_text(plan.model_copy(update={"generators": tuple(replicas)}).to_json())
-    write_record(run.info_file, prepare(run.plan, model_folder(options.model, MODEL_FILES), run))
+    model_folder(options.model, MODEL_FILES)
+    write_record(run.info_file, prepare(run.plan, run, print))
     run.logs.mkdir()
     Keys.create(attempt := run.new_attempt(1))
     return attempt

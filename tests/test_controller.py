@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from areal_hex.controller.epochs import row_and_epoch
+from areal_hex.controller.epochs import shuffled
 from areal_hex.controller.evaluation import HeldOut, pass_at_k
 from areal_hex.controller.ledger import Ledger
 from areal_hex.controller.machine import (
@@ -52,7 +52,7 @@ class World:
         self.controller = Controller(
             self.job,
             router,
-            lambda number: (*row_and_epoch(number, self.rows, self.job.seed), b"1234"),
+            lambda number: (*shuffled(range(self.rows), self.job.seed)(number), b"1234"),
             state,
             early_tokens=4,
             held_out=self.held_out and HeldOut(self.held_out, lambda row: b"", str, last),
@@ -254,7 +254,7 @@ def test_no_order_of_events_breaks_a_rule(
     assert Counter(g.step for g in groups if g.outcome == "trained") == dict.fromkeys(
         range(1, steps + 1), prompts
     )
-    in_order = [row_and_epoch(number, rows, job.seed) for number in range(len(groups))]
+    in_order = map(shuffled(range(rows), job.seed), range(len(groups)))
     assert sorted((g.row, g.epoch) for g in groups) == sorted(in_order), "none skipped, none twice"
     evaluated = [record.step for record in world.evaluations]
     assert evaluated == sorted(set(evaluated)) and evaluated[-1:] == [steps] * bool(held_out)
@@ -262,7 +262,7 @@ def test_no_order_of_events_breaks_a_rule(
 
 def test_each_epoch_has_every_row_once_in_its_own_order():
     first, second = (
-        [row_and_epoch(n, 50, 7)[0] for n in range(start, start + 50)] for start in (0, 50)
+        [shuffled(range(50), 7)(n)[0] for n in range(start, start + 50)] for start in (0, 50)
     )
     assert sorted(first) == sorted(second) == list(range(50)) and first != second
 

@@ -8,7 +8,6 @@ import pytest
 from areal_hex.cli.main import main
 from areal_hex.launcher.slurm import time_limit_seconds
 from areal_hex.spec.cluster import load_cluster
-from areal_hex.spec.dataset import read_rows
 from areal_hex.spec.job import load_job
 from areal_hex.spec.machine import this_machine
 
@@ -24,6 +23,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(
 def command(tmp_path, monkeypatch, capsys):
     """Runs the command line in this process, and returns its exit code and output."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "no-models"))
 
     def run(*arguments, job=JOB, cluster=CLUSTER, data=ROW):
         for name, text in (("job.yaml", job), ("cluster.yaml", cluster), ("train.jsonl", data)):
@@ -53,7 +54,7 @@ DRY_RUN = ("launch", "job.yaml", "--cluster", "cluster.yaml", "--run-dir", "run"
         ({"job": JOB + "steps: 1\nsteps: 2"}, "line 4: 'steps' is given twice"),
         ({"job": JOB + "steps: yes"}, "'steps' needs a number"),
         ({"job": JOB + "placement: {dp: yes}"}, "'dp' needs a number"),
-        ({"job": JOB.replace("train.jsonl", "~nobody-here/a")}, "No such file"),
+        ({"job": JOB.replace("train.jsonl", "~nobody-here/a")}, "no such file"),
         ({"job": JOB + "optimizer: {lr: .nan}"}, "optimizer.lr"),
         ({"job": JOB + "batch:\n\tprompts: 2"}, "indent with spaces"),
         (
@@ -70,7 +71,7 @@ DRY_RUN = ("launch", "job.yaml", "--cluster", "cluster.yaml", "--run-dir", "run"
         ({"job": BOMB}, "past the limit"),
         ({"job": "a: " + "[" * 30 + "]" * 30}, "past the limit"),
         ({"job": "#" * 2_000_000}, "larger than the limit"),
-        ({"job": JOB.replace("train.jsonl", "absent.jsonl")}, "absent.jsonl: No such file"),
+        ({"job": JOB.replace("train.jsonl", "absent.jsonl")}, "absent.jsonl: no such file"),
         ({"job": JOB.partition("data")[0]}, "data.train is needed"),
         (
             {"cluster": CLUSTER.replace("h100", "h1000")},
@@ -96,11 +97,14 @@ DRY_RUN = ("launch", "job.yaml", "--cluster", "cluster.yaml", "--run-dir", "run"
             "7.62 billion parameters × 2 bytes = 15.2 GB",
         ),
         ({"data": "\n \n"}, "train.jsonl: the data set is empty"),
-        ({"data": ROW + '{"prompt": "2 + 2?"}'}, "train.jsonl: line 2: no `answer`"),
-        ({"data": ROW + '\n{"text": "2 + 2?"}'}, "line 3: no `prompt`; its columns are text"),
-        ({"data": "prompt,answer\n"}, "line 1: not JSON"),
-        ({"data": f"[\n{ROW}]"}, "turns a JSON list into that"),
-        ({"data": '{"Question": " ", "answer": 1}'}, "line 1: `Question` is empty"),
+        ({"data": ROW + '{"prompt": "2 + 2?"}'}, "no answer: row 1 (line 2)"),
+        ({"data": ROW + '\n{"task": "2 + 2?"}'}, "row 1 (line 3): its columns are task"),
+        ({"data": "prompt,answer\n"}, "or a file named .json, .parquet, .csv"),
+        ({"data": f"[\n{ROW}"}, "line 3: not JSON (Expecting value), or cut short"),
+        ({"data": '{"Question": " ", "answer": 1}'}, "(line 1): `Question` is empty"),
+        ({"job": JOB.replace("train.jsonl", "[a.csv, {path: b.csv, weight: 2}]")}, "or none"),
+        ({"job": JOB.replace("train.jsonl", "{path: train.jsonl, split: a}")}, "only a folder"),
+        ({"job": JOB.replace("train.jsonl", "{file: train.jsonl}")}, "unknown key 'file'"),
         ({"job": JOB + "batch.prompts: 4"}, "write `prompts:` indented under `batch:`"),
         ({"job": JOB + "optimizer: {lr: 0,001}"}, "a comma splits a number"),
         ({"job": JOB + "batch:\n\xa0\xa0prompts: 4"}, "line 4: has a non-breaking space"),
@@ -147,7 +151,7 @@ def test_json_output_is_the_stored_plan_and_launches(command, tmp_path):
         json.loads(path.read_text())
         for path in (tmp_path / "plan.json", tmp_path / "run/plan.json")
     )
-    assert code == 0 and json.loads(output)["scripts"]
+    assert code == 0 and json.loads(output.partition("\n")[0])["scripts"]
     hours = [
         plan.pop("predicted")["run_hours"] / plan["job"]["steps"] for plan in (stored, launched)
     ]
@@ -200,11 +204,12 @@ def test_a_job_as_typed_equals_the_clean_one(tmp_path, monkeypatch):
     )
     (tmp_path / "typed.yaml").write_bytes(typed.replace("\n", "\r\n").encode())
     job = load_job(tmp_path / "typed.yaml")
-    assert job == load_job(tmp_path / "clean.yaml") and job.data.train == tmp_path / "train.jsonl"
+    assert job == load_job(tmp_path / "clean.yaml")
+    assert job.data.train[0].path == str(tmp_path / "train.jsonl")
 
     monkeypatch.chdir("/usr")
     changed = load_job(tmp_path / "typed.yaml", ["optimizer.lr=2e-5", "data.train=my: rows.jsonl"])
-    assert changed.optimizer.lr == 2e-5 and str(changed.data.train) == "/usr/my: rows.jsonl"
+    assert changed.optimizer.lr == 2e-5 and changed.data.train[0].path == "/usr/my: rows.jsonl"
 
 
 def test_a_gpu_is_a_name_or_an_override(tmp_path):
@@ -213,17 +218,6 @@ def test_a_gpu_is_a_name_or_an_override(tmp_path):
     (tmp_path / "cluster.yaml").write_text(pools)
     a, b = load_cluster(tmp_path / "cluster.yaml").pools.values()
     assert (a.gpu.name, b.gpu.memory_gb, b.gpu.tflops) == ("h100-pcie", 141, 148)
-
-
-def test_rows_as_saved_equal_the_clean_ones(tmp_path):
-    (tmp_path / "rows").write_bytes(
-        b'\xef\xbb\xbf\r\n{"Question": "a", "ANSWER": 0}\r\n\r\n{"prompt": "b", "answer": "x"}'
-    )
-    rows = [
-        (line, row.prompt, row.answer)
-        for line, row in read_rows(tmp_path / "rows", needs_answer=True)
-    ]
-    assert rows == [(2, "a", 0), (4, "b", "x")]
 
 
 def test_slurm_time_limits():

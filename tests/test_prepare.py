@@ -16,10 +16,12 @@ from areal_hex.spec.run import RunFolder
 
 
 def prepared(tmp_path, model, prompts, **data):
-    (tmp_path / "rows").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
+    (tmp_path / "rows").write_text(
+        "\n".join(json.dumps({"prompt": prompt, "answer": 1}) for prompt in prompts)
+    )
     data = {"train": tmp_path / "rows", "max_prompt_tokens": 16} | data
     run = RunFolder(tmp_path)
-    info = prepare(plan_for(model, "cpu", data=data, generation={"max_new_tokens": 8}), model, run)
+    info = prepare(plan_for(model, "cpu", data=data, generation={"max_new_tokens": 8}), run, print)
     return info, [
         np.frombuffer(Prompts(run.data).tokens(row), np.int32).tolist()
         for row in range(len(prompts))
@@ -37,9 +39,7 @@ def test_text_can_stay_plain(tmp_path, tiny_model):
 
 
 def test_long_prompts_are_named_and_never_dropped(tmp_path, tiny_model):
-    with pytest.raises(
-        InputError, match=r"2 prompts are longer than 16 tokens, up to 33 \(lines 2, 4\)"
-    ):
+    with pytest.raises(InputError, match=r"than 16 tokens: rows 1, 3 \(lines 2, 4\).*23 tokens"):
         prepared(tmp_path, tiny_model(), ["w5", "w5 " * 20, "w5", "w5 " * 30])
 
 

@@ -109,6 +109,7 @@ def trial_plans(whole: Plan, steps: int) -> list[Plan]:
             "steps": 1000 * steps,  # never reached, so nothing is saved
             "checkpoint": whole.job.checkpoint.model_copy(update={"every_steps": 1000 * steps}),
             "algorithm": whole.job.algorithm.model_copy(update={"advantages": "batch"}),
+            "data": whole.job.data.model_copy(update={"eval": ()}),
             "precision": whole.precision,
             # On a shared device the roles' overlap is part of what is measured.
             "max_staleness": min(whole.job.max_staleness, int(whole.shares_device)),
@@ -130,9 +131,12 @@ def run_trial(plan: Plan, run: RunFolder, steps: int, probe: bool) -> None:
     if plan.job.reward == Reward.of(NOISE):
         run.path.parent.mkdir(parents=True, exist_ok=True)
         (file := run.path.absolute().with_name(NOISE)).write_text(NOISE_CODE)
-        job = plan.job.model_copy(update={"reward": Reward.of(f"{file}:score")})
+        train = tuple(source.model_copy(update={"reward": None}) for source in plan.job.data.train)
+        data = plan.job.data.model_copy(update={"train": train})
+        job = plan.job.model_copy(update={"reward": Reward.of(f"{file}:score"), "data": data})
         plan = plan.model_copy(update={"job": job})
-    attempt, timeouts = runs.launch(plan, run, attached=True, probe=probe), plan.job.timeouts
+    attempt = runs.launch(plan, run, attached=True, probe=probe, tell=lambda note: None)
+    timeouts = plan.job.timeouts
     allowed, began = timeouts.start_seconds + steps * timeouts.stall_seconds, time.monotonic()
     checked = began
     try:

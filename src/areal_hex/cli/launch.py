@@ -39,7 +39,7 @@ def launch(
     if warning := checks.time_warning(plan):
         say(f"warning: {warning}", err)
     if dry_run:
-        runs.dry_run(plan, run, probe)
+        runs.dry_run(plan, run, probe, tell=lambda note: say(note, err))
         scripts = sorted(map(str, run.scripts.glob("*.sbatch")))
         if as_json:
             print_json({"run": str(run.path), "scripts": scripts})
@@ -47,7 +47,7 @@ def launch(
             say("\n  ".join(["Nothing was started. Written:", str(run.plan_file), *scripts]))
         return
     wait = plan.cluster.launcher == "local" if wait is None else wait
-    attempt = runs.launch(plan, run, attached=wait, probe=probe)
+    attempt = runs.launch(plan, run, attached=wait, probe=probe, tell=lambda note: say(note, err))
     if wait and not as_json:
         say(f"Started {run.path}")
     raise Exit(report(attempt, wait, as_json) == "failed")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from areal_hex.spec.cluster import Cluster, load_cluster
+from areal_hex.spec.data import Data
 from areal_hex.spec.documents import read_bytes
 from areal_hex.spec.job import Job, load_job, make_job
 from areal_hex.spec.machine import this_machine
@@ -15,7 +16,7 @@ from areal_hex.spec.shipped import EXAMPLES, PROFILES, locate
 
 # The placement does not depend on these, so setting one keeps a stored plan as it is.
 KEEP_PLACEMENT = {
-    "data": {"train", "eval", "chat_template"},
+    "data": set(Data.model_fields) - {"max_prompt_tokens"},
     "algorithm": {"clip"},
     "generation": {"temperature"},
     **dict.fromkeys(("reward", "steps", "seed", "optimizer", "checkpoint", "timeouts"), True),

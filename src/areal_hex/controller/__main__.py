@@ -3,7 +3,7 @@
 import logging
 import time
 
-from areal_hex.controller.epochs import row_and_epoch
+from areal_hex.controller.epochs import row_order
 from areal_hex.controller.evaluation import HeldOut
 from areal_hex.controller.history import History
 from areal_hex.controller.machine import (
@@ -29,9 +29,10 @@ PING_SECONDS = 5
 
 def _prompts(run: RunFolder) -> NextPrompt:
     prompts = Prompts(run.data)
+    order = row_order(prompts, run.plan.job)
 
     def prompt(number: int) -> tuple[int, int, bytes]:
-        row, epoch = row_and_epoch(number, len(prompts), run.plan.job.seed)
+        row, epoch = order(number)
         return row, epoch, prompts.tokens(row)
 
     return prompt
@@ -41,7 +42,10 @@ def _held_out(run: RunFolder) -> HeldOut | None:
     if not run.plan.job.data.eval:
         return None
     prompts, last = Prompts(run.eval_data), max((e.step for e in run.evaluations()), default=None)
-    return HeldOut(range(len(prompts)), prompts.tokens, lambda row: "eval", last)
+    names = run.plan.job.data.eval_names
+    return HeldOut(
+        prompts.usable.tolist(), prompts.tokens, lambda r: names[prompts.source(r)], last
+    )
 
 
 async def serve(context: Context) -> None:

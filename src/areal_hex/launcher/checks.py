@@ -7,7 +7,6 @@ from pathlib import Path
 
 from areal_hex.launcher.allocations import slurm_of
 from areal_hex.launcher.slurm import time_limit_seconds
-from areal_hex.spec.dataset import read_rows
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.job import Job
 from areal_hex.spec.machine import visible_gpus
@@ -26,16 +25,6 @@ def check_reward_file(job: Job) -> None:
     for key, code in job.user_code:
         if code.file and not code.file.is_file():
             raise InputError(f"{key}: {code.file}: no such file")
-
-
-def check_data(job: Job) -> None:
-    if not job.data.train:
-        raise InputError(
-            "data.train is needed to launch; put it in the job, or add --set data.train=FILE"
-        )
-    for path in filter(None, (job.data.train, job.data.eval)):
-        for _ in read_rows(path, needs_answer=job.reward.needs_answer()):
-            pass
 
 
 def check_local_gpus(plan: Plan) -> None:

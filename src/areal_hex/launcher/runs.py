@@ -5,12 +5,15 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
+from areal_hex.data.checking import Tell
 from areal_hex.launcher import checks, slurm, submit
 from areal_hex.launcher.allocations import allocate
 from areal_hex.launcher.liveness import job_states, owner_lives, record_deaths
-from areal_hex.launcher.prepare import MODEL_FILES, prepare
+from areal_hex.launcher.prepare import MODEL_FILES, check_data, prepare, require_data
 from areal_hex.spec.errors import InputError
+from areal_hex.spec.job import Job
 from areal_hex.spec.model import model_folder
 from areal_hex.spec.plan import Plan
 from areal_hex.spec.prompts import Prompts
@@ -51,11 +54,11 @@ def _check_cluster(plan: Plan, run: RunFolder, probe: bool) -> list[Allocation]:
     return jobs
 
 
-def dry_run(plan: Plan, run: RunFolder, probe: bool) -> None:
-    """Needs neither SLURM nor the model."""
+def dry_run(plan: Plan, run: RunFolder, probe: bool, tell: Tell) -> None:
+    """Needs neither SLURM nor the model's weights."""
     _require_unused(run, plan)
-    checks.check_data(plan.job)
     checks.check_reward_file(plan.job)
+    check_data(plan, tell)
     jobs = allocate(plan, run)
     if probe:
         checks.probe_roles(plan, jobs, only_reward=True)
@@ -64,21 +67,19 @@ def dry_run(plan: Plan, run: RunFolder, probe: bool) -> None:
     write_whole(run.plan_file, plan.to_json().encode())
 
 
-def launch(plan: Plan, run: RunFolder, attached: bool, probe: bool) -> Attempt:
+def launch(plan: Plan, run: RunFolder, attached: bool, probe: bool, tell: Tell) -> Attempt:
     _require_unused(run, plan)
-    checks.check_data(plan.job)
+    require_data(plan)
     jobs = _check_cluster(plan, run, probe)
-    model = model_folder(plan.job.model, MODEL_FILES)
-    checks.check_model(model, plan.shape)
     existed = run.path.exists()
     run.path.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=run.path) as folder:
-            draft = RunFolder(Path(folder))
-            info = prepare(plan, model, draft)
+            info = prepare(plan, RunFolder(Path(folder)), tell)
+            checks.check_model(model_folder(plan.job.model, MODEL_FILES), plan.shape)
             attempt = run.new_attempt(1)
-            draft.data.rename(run.data)
-            draft.model.rename(run.model)
+            for made in list(Path(folder).iterdir()):
+                made.rename(run.path / made.name)
     finally:
         if not existed and not os.listdir(run.path):
             run.path.rmdir()
@@ -89,24 +90,33 @@ def launch(plan: Plan, run: RunFolder, attached: bool, probe: bool) -> Attempt:
     return attempt
 
 
+def _as_copied(job: Job) -> dict[str, Any]:
+    """The keys that the run's copy of the data, and its order, were made from."""
+    kept = job.data.model_dump(exclude={"max_prompt_tokens", "skip_unusable"})
+    for key in ("train", "eval"):
+        kept[key] = [{k: v for k, v in one.items() if v and k != "reward"} for one in kept[key]]
+    return kept
+
+
 def _require_same_experiment(run: RunFolder, plan: Plan) -> None:
     old, new = run.plan.job, plan.job
     for key, before, after in (
         ("model", old.model, new.model),
         ("model's shape", run.plan.shape.model_dump(), plan.shape.model_dump()),
-        ("data.train", old.data.train, new.data.train),
-        ("data.chat_template", old.data.chat_template, new.data.chat_template),
+        *((f"data.{key}", had, _as_copied(new)[key]) for key, had in _as_copied(old).items()),
+        ("algorithm.critic", old.algorithm.critic, new.algorithm.critic),
         ("seed", old.seed, new.seed),
         ("precision", run.plan.precision, plan.precision),
     ):
         if before != after:
             raise InputError(f"a resumed run cannot change its {key}: it has {before}, not {after}")
-    needed = Prompts(run.data).longest + new.generation.max_new_tokens
-    if needed > plan.context_tokens:
-        raise InputError(
-            f"the run's longest prompt plus generation.max_new_tokens is {needed} tokens, "
-            f"past the new plan's {plan.context_tokens}"
-        )
+    room = plan.context_tokens - new.generation.max_new_tokens
+    for copy in filter(Path.exists, (run.data, run.eval_data)):
+        if (row := Prompts(copy).one_longer_than(room)) is not None:
+            raise InputError(
+                f"the prompt of row {row} in {copy} plus generation.max_new_tokens is past the "
+                f"new plan's {plan.context_tokens} tokens"
+            )
 
 
 def resume(run: RunFolder, plan: Plan, attached: bool, probe: bool) -> Attempt:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from areal_hex.spec.algorithm import Algorithm, Optimizer
-from areal_hex.spec.data import Data
+from areal_hex.spec.data import Data, sources_typed
 from areal_hex.spec.documents import (
     AnyCase,
     Section,
@@ -117,12 +117,13 @@ class Job(Section):
 
     def reward_of(self, source: int, held_out: bool = False) -> Reward:
         """The reward in force for the rows of one data file."""
-        return self.reward
+        return (self.data.eval if held_out else self.data.train)[source].reward or self.reward
 
     @property
     def rewards(self) -> list[Reward]:
         """Each reward that is in force for some row, once."""
-        return [self.reward]
+        own = [source.reward or self.reward for source in (*self.data.train, *self.data.eval)]
+        return list(dict.fromkeys(own or [self.reward]))
 
     @property
     def user_code(self) -> list[tuple[str, Located]]:
@@ -178,12 +179,10 @@ def _from_here(setting: str) -> str:
     located: Any = {"reward": Reward, "environment": Environment}.get(key.strip().lower())
     if located and (written := parse_yaml(value, f"--set {key}")):
         return f"{key}={validate(located, written, Path(f'--set {key}')).model_dump_json()}"
-    is_path = {
-        "data.train": bool(value),
-        "data.eval": value not in ("", "null"),
-        "model": bool(value) and os.path.exists(value),
-    }.get(key.strip().lower())
-    if not is_path:
+    if (name := key.strip().lower()) in ("data.train", "data.eval"):
+        sources = sources_typed(name.removeprefix("data."), value)
+        return f"{key}={json.dumps(sources, ensure_ascii=False)}"
+    if name != "model" or not os.path.exists(value):
         return setting
     return f"{key}={json.dumps(str(Path.cwd() / os.path.expanduser(value)), ensure_ascii=False)}"
 

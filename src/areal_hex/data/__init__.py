@@ -1,0 +1,1 @@
+"""The data files that users have, read into rows and checked."""

@@ -1,0 +1,140 @@
+"""Where each layout keeps its prompt and its answer, and what a reward needs of a row."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from areal_hex.data.cells import structure
+from areal_hex.data.problems import Unusable
+from areal_hex.spec.cases import cases_of
+from areal_hex.spec.data import Source
+from areal_hex.spec.prompts import Prompt, Row
+from areal_hex.spec.reward import Reward
+
+PROMPTS = ("prompt", "messages", "question", "problem", "input", "text")
+ANSWERS = ("reward_model.ground_truth", "answer", "ground_truth", "label", "solution", "solutions")
+TASKS = ("task", "ability")
+Columns = dict[str, Any]
+
+
+@functools.lru_cache(maxsize=1024)
+def _paths(keys: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, str, Sequence[str]]]:
+    """For each name that these columns may have: it, its column, and the keys inside that."""
+    written = {key.strip().lower(): key for key in keys}
+    paths: list[tuple[str, str, Sequence[str]]] = []
+    for name in names:
+        outer, *inner = name.split(".")
+        if key := name if name in keys else written.get(name.lower()):
+            paths.append((name, key, ()))
+        elif key := written.get(outer.lower()):
+            paths.append((name, key, inner))
+    return paths
+
+
+def find(columns: Columns, names: tuple[str, ...]) -> tuple[str | None, Any]:
+    """The first of these names that has a value, and the value."""
+    for name, key, inner in _paths(tuple(columns), names):
+        value = columns[key]
+        for part in inner:
+            value = structure(value) if isinstance(value, str) else value
+            value = value.get(part) if isinstance(value, dict) else None
+        if (
+            value.strip()
+            if isinstance(value, str)
+            else value not in (None, [], {}) and value == value
+        ):
+            return name, value
+    return None, None
+
+
+def missing(what: str, columns: Columns, names: tuple[str, ...]) -> Unusable:
+    if empty := _paths(tuple(columns), names):
+        return Unusable(f"no {what}", f"`{empty[0][1]}` is empty")
+    fix = f"; name the right one in `{what}`, beside `path`" * (what != "response")
+    return Unusable(f"no {what}", f"its columns are {', '.join(columns):.200}{fix}")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each mapping in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return value
+
+
+def _message(turn: Any) -> dict[str, Any]:
+    turn = _without_nulls(turn) if isinstance(turn, dict) else {}
+    content = turn.get("content", "" if "tool_calls" in turn else None)
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        texts = [part.get("text") for part in content]
+        content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
+    if not isinstance(content, str) or not isinstance(turn.get("role"), str):
+        raise Unusable("bad prompt", "it must be text, or messages with a role and text as content")
+    turn["content"] = content
+    return turn
+
+
+def _prompt(name: str, prompt: Any, columns: Columns) -> Prompt:
+    if isinstance(prompt, str) and prompt.startswith("[") and '"role"' in prompt.replace("'", '"'):
+        prompt = structure(prompt)
+    if not isinstance(prompt, str):
+        messages = [_message(turn) for turn in (prompt if isinstance(prompt, list) else [None])]
+        if messages[-1]["role"] == "assistant":
+            raise Unusable("bad prompt", "it ends in an assistant message, which tells the answer")
+        if not messages[-1]["content"].strip():
+            raise Unusable("no prompt", "its last message is empty")
+        return messages
+    if name == "input" and find(columns, ("instruction",))[0]:
+        raise Unusable("no prompt", "`input` lacks the `instruction`; join them in one column")
+    if name == "text" or "test_imports" in columns:
+        # MBPP names the function only in its tests. With all of them shown, a table would pass.
+        tests = find(columns, ("test_list",))[1]
+        if isinstance(tests := structure(tests) if isinstance(tests, str) else tests, list):
+            return f"{prompt}\nYour code should pass this test:\n{tests[0]}"
+    starter = name == "question" and find(columns, ("starter_code",))[1]
+    if isinstance(starter, str) and starter.strip() not in prompt:
+        return f"{prompt}\n\nStart from this code:\n```python\n{starter.rstrip()}\n```"
+    return prompt
+
+
+class Layout:
+    """Makes rows of one source's records. `used` gathers the names of the columns it took."""
+
+    def __init__(self, source: Source, place: int = 0) -> None:
+        self._place = place
+        self._prompts = (source.prompt,) if source.prompt else PROMPTS
+        self._answers = (source.answer,) if source.answer else ANSWERS
+        names = (*self._prompts, *self._answers, "response")
+        self.names = {part.lower() for name in names for part in (name, name.partition(".")[0])}
+        self.used: dict[tuple[str | None, str | None], None] = {}
+
+    def row(self, columns: Columns, reward: Reward | None) -> Row:
+        """Without a reward, as for scoring, nothing is required."""
+        prompt_name, prompt = find(columns, self._prompts)
+        answer_name, answer = find(columns, self._answers)
+        if not prompt_name and reward:
+            raise missing("prompt", columns, self._prompts)
+        prompt = _prompt(prompt_name, prompt, columns) if prompt_name else ""
+        if answer_name == "solutions" and isinstance(answer, str):
+            answer = structure(answer)
+        answer, tested, flaw = _without_nulls(answer), False, None
+        try:
+            tested = cases_of(answer, columns) is not None
+        except ValueError as error:
+            flaw = str(error)
+        task = str(find(columns, TASKS)[1]).lower()
+        untested_taco = answer_name == "solutions" and "input_output" in columns and task != "math"
+        is_code = tested or bool(flaw) or task in ("code", "coding") or untested_taco
+        if is_code and answer_name in ("solution", "solutions") and self._answers is ANSWERS:
+            answer_name = answer = None  # reference programs
+        # Beside an `answer`, a column called `test` that holds no tests means something else.
+        if reward and is_code and reward.uses("math") and (tested or answer_name != "answer"):
+            raise Unusable("code under `reward: math`", "set `reward` to `code`, or to `auto`")
+        if reward and (reward.needs_tests or (is_code and reward.reads_tests)):
+            if flaw:
+                raise Unusable("bad tests", flaw)
+            if not tested:
+                raise Unusable("no tests", f"its columns are {', '.join(columns):.200}")
+        elif reward and answer is None and reward.needs_answer():
+            raise missing("answer", columns, self._answers)
+        self.used[prompt_name, answer_name] = None
+        return Row(prompt, answer, columns, self._place)
