@@ -87,7 +87,7 @@ def _assertions(pieces: list[str], column: str, row: Mapping[str, Any]) -> Cases
         tests.append(Asserted(f"{setup}\n{piece.strip()}"))
     if not tests:
         raise ValueError(f"{column} asserts nothing")
-    return Cases(tests, function, given)
+    return Cases(tests, function if function.isidentifier() else "", given)
 
 
 def _read(value: Any, column: str, row: Mapping[str, Any]) -> Cases:

@@ -14,6 +14,7 @@ MAPPINGS = (collections.OrderedDict, collections.Counter, dict)
 BUILDERS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: kind for kind in (*SEQUENCES, bytes, bytearray, complex, Decimal, Fraction)},
     **{kind.__name__: lambda pairs, kind=kind: kind(dict(pairs)) for kind in MAPPINGS},
+    "range": lambda bounds: range(*bounds),
     "type": TYPES.__getitem__,
 }
 
@@ -42,6 +43,8 @@ class Channel:
             return self._plain(value.tolist())
         if type(value) in (bytes, bytearray):
             return {type(value).__name__: list(value)}
+        if isinstance(value, range):
+            return {"range": [value.start, value.stop, value.step]}
         if type(value) in (complex, Decimal, Fraction):
             return {type(value).__name__: str(value)}
         if isinstance(value, type) and value in TYPES.values():

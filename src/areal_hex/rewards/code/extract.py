@@ -7,7 +7,10 @@ import textwrap
 
 from areal_hex.spec.cases import Asserted, Cases, Printed
 
-FENCE = re.compile(r"^([^\n`]*)```+[ \t]*([\w+#-]*)[ \t]*\n(.*?)(?:```+[ \t]*$|\Z)", re.M | re.S)
+FENCE = re.compile(
+    r"^([^\n`]*+)`{3,}+([^\n`]*+)\n(.*?)(?:^[ \t]*+`{3,}+|(?<!`)`{3,}+[ \t]*+$|\Z)", re.M | re.S
+)
+PYTHON = ("", "py", "python", "python3")
 READS_INPUT = r"\binput\b|stdin|open\(0|read\(0"
 
 
@@ -16,45 +19,49 @@ def _called(code: str) -> list[str]:
 
 
 def function_of(cases: Cases) -> str:
-    """Tests that call only Python's own names, such as `sum`, mean the innermost to be replaced."""
+    """A program replaces one of Python's own functions, such as `sum`, only if asked to."""
     first = cases.tests[0]
     if cases.function or not isinstance(first, Asserted):
         return cases.function
-    if not all(hasattr(builtins, name) for name in _called(first.code)):
-        return ""
-    direct = re.search(r"^assert (\w+)\([^(]*\) *==", first.code, re.M)
-    return direct[1] if direct and "." not in first.code.partition(")")[0] else ""
+    direct = re.fullmatch(r"\s*assert (\w+)\([^(]*", first.code)
+    return direct[1] if direct and hasattr(builtins, direct[1]) else ""
 
 
-def _sign(cases: Cases) -> str:
-    """A pattern that tells the solution from an example of its use or of its output."""
+def _block(text: str, cases: Cases) -> str:
+    """The last block that looks like a solution, and not like an example of its use or output."""
     first = cases.tests[0]
     if isinstance(first, Printed):
-        return READS_INPUT
-    names = [re.escape(cases.function)] if cases.function else _called(str(first[0]))
-    return rf"\b(def|class) +({'|'.join(names)})\b"
+        sign = READS_INPUT
+    else:
+        names = [re.escape(cases.function)] if cases.function else _called(str(first[0]))
+        sign = rf"\b(def|class) +({'|'.join(names)})\b"
+    best, (chosen, _, rest) = (False, False), text.partition("```")
+    if rest.startswith("\n") and "```" not in rest and not re.search(sign, rest):
+        return chosen  # the prompt opened the block
+    for before, label, code in FENCE.findall(text):
+        language = label.strip().partition(" ")[0].lower()
+        rank = (bool(re.search(sign, code)), bool(language))
+        if language in PYTHON and code.strip() and rank >= best:
+            best, chosen = rank, textwrap.dedent(code) if before.isspace() else code
+    return chosen
+
+
+def _indented(body: str) -> str:
+    first, *rest = [line for line in body.splitlines() if line.strip()]
+    if first[0] in " \t":
+        return body
+    depth = " " * (8 if first.rstrip().endswith(":") else 4)
+    stripped = rest and rest[0].startswith(depth) and all(line[0] == " " for line in rest)
+    return "    " + body.lstrip() if stripped else textwrap.indent(body, "    ")
 
 
 def program_in(response: str, cases: Cases) -> str:
     """Empty if there is none, as when the response was cut off while it reasoned."""
     text = response.rpartition("</think>")[2].replace("\r\n", "\n")
-    if text.lstrip().startswith("<think>"):
+    if text.lstrip().startswith("<think>") or not (code := _block(text, cases)).strip():
         return ""
-    blocks = [
-        (bool(re.search(_sign(cases), code)), bool(language), textwrap.dedent(code))
-        if before and before.isspace()
-        else (bool(re.search(_sign(cases), code)), bool(language), code)
-        for before, language, code in FENCE.findall(text)
-        if language.lower() in ("", "py", "python", "python3") and code.strip()
-    ]
-    code = max(reversed(blocks), key=lambda b: b[:2])[2] if blocks else text.partition("```")[0]
-    if not code.strip():
-        return ""
-    if f"def {cases.function}(" not in cases.given:
-        return textwrap.dedent(code) if code.lstrip("\n")[0] == " " else code
-    if re.search(
-        rf"^ *def {re.escape(cases.function)}\b|^{re.escape(cases.function)} *=", code, re.M
-    ):
-        return code.lstrip(" ")
-    indented = code.lstrip("\n")[0] in " \t"
-    return f"{cases.given}\n{code if indented else textwrap.indent(code, '    ')}"
+    whole = textwrap.dedent(code).lstrip() if code.lstrip("\n")[0] in " \t" else code
+    name = re.escape(cases.function)
+    if f"def {cases.function}(" in cases.given and not re.search(rf"^def {name}\b", whole, re.M):
+        return f"{cases.given}\n{_indented(code)}"
+    return whole

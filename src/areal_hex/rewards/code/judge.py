@@ -4,7 +4,6 @@ import builtins
 import functools
 import importlib
 import os
-import random
 import sys
 from typing import Any, NoReturn
 
@@ -76,7 +75,7 @@ class Link:
         if error is not None:
             kind = getattr(builtins, error)
             ends_a_loop = kind is StopIteration and operation != "next"
-            if ends_a_loop or not issubclass(kind, Exception):
+            if ends_a_loop or kind is ModuleNotFoundError or not issubclass(kind, Exception):
                 os._exit(FAILED)
             raise kind(result)
         # Only a function that returns nothing may change its arguments. Otherwise emptying `x`
@@ -98,8 +97,9 @@ class Names(dict[str, Any]):
         self._link, self._code = link, code
 
     def __missing__(self, name: str) -> Any:
-        if name in sys.stdlib_module_names and f"{name}." in self._code:
-            return importlib.import_module(name)
+        module = "numpy" if name in ("np", "numpy") else name
+        if (module == "numpy" or name in sys.stdlib_module_names) and f"{name}." in self._code:
+            return importlib.import_module(module)
         return getattr(self._link.module, name)
 
 
@@ -118,7 +118,7 @@ def _assertions(link: Link, given: str, function: str, code: str) -> None:
     define(given, names)  # the row's own helpers, so that the program's cannot stand in for them
     if function:
         names[function] = _function(link, function)
-    random.seed(0)
+    sys.modules["solution"] = link.module  # type: ignore[assignment]
     exec(compiled, names)
     for name, test in list(names.items()):
         if name.startswith("test_") and callable(test) and code.count(f"{name}(") == 1:
@@ -129,9 +129,12 @@ def run(descriptor: int, given: str, function: str, test: tuple[Any, ...]) -> in
     link = Link(descriptor)
     match test:
         case (code,):
-            _assertions(link, given, function, code)
+            try:
+                _assertions(link, given, function, code)
+            except ModuleNotFoundError as error:
+                _unusable(f"a test needs the module {error.name}, which is not installed")
         case (arguments, accepted):
             result = _function(link, function)(*arguments)
             if not any(same_value(result, wanted) for wanted in accepted):
                 return FAILED
-    return PASSED if link.called else FAILED
+    return PASSED if link.called else _unusable("a test never calls the program")

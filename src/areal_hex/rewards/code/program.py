@@ -6,6 +6,7 @@ import contextlib
 import linecache
 import operator
 import os
+import random
 import sys
 import threading
 import traceback
@@ -35,21 +36,17 @@ def define(given: str, names: dict[str, Any]) -> None:
 
 
 def _module(name: str) -> dict[str, Any]:
-    for number, stream in enumerate(("stdin", "stdout", "stderr")):
-        file = open(number, "w" if number else "r", closefd=False)  # noqa: SIM115
-        setattr(sys, stream, file)
-        setattr(sys, f"__{stream}__", file)
     module = sys.modules[name] = types.ModuleType(name)
     vars(module).update(open=_open, __file__=FILE, __builtins__=builtins)
     return vars(module)
 
 
-def run(source: str, unbuffered: bool) -> int:
+def run(source: str, as_tool: bool) -> int:
     """Does what `python solution.py` does, without the time that Python takes to shut down."""
     names, status = _module("__main__"), 0
-    if unbuffered:
-        for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    if as_tool:
+        random.seed()
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
         exec(compile(source, FILE, "exec"), names)
     except SystemExit as stop:

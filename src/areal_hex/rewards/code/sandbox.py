@@ -1,12 +1,10 @@
 """Starts confined processes through a zygote, and holds them to their limits."""
 
 import contextlib
-import importlib.util
 import marshal
 import math
 import os
 import select
-import site
 import socket
 import subprocess
 import sys
@@ -51,9 +49,7 @@ def _content(descriptor: int) -> bytes:
 
 class Zygote:
     def __init__(self, modules: tuple[str, ...]) -> None:
-        numpy = importlib.util.find_spec("numpy")
-        assert numpy and numpy.origin
-        packages = [*site.getsitepackages(), str(Path(numpy.origin).parents[1])]
+        packages = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
         command = [sys.executable, "-S", "-P", "-B", "-Xutf8", "-c", START]
         command += [str(Path(__file__).parents[3]), " ".join(modules), *packages]
         environment = {
