@@ -155,8 +155,9 @@ def _parquet(file: IO[bytes]) -> Iterator[Record]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    maps = "strict" if "map<" in str(table.schema_arrow) else None  # asking is slow
     for batch in table.iter_batches(ROWS_AT_ONCE, use_threads=False):
-        yield from zip(itertools.repeat(None), batch.to_pylist(maps_as_pydicts="strict"))
+        yield from zip(itertools.repeat(None), batch.to_pylist(maps_as_pydicts=maps))
 
 
 def read_file(path: Path, known: Collection[str]) -> Iterator[Record]:

@@ -14,6 +14,7 @@ from areal_hex.spec.reward import Reward
 PROMPTS = ("prompt", "messages", "question", "problem", "input", "text")
 ANSWERS = ("reward_model.ground_truth", "answer", "ground_truth", "label", "solution", "solutions")
 TASKS = ("task", "ability")
+EMPTY: tuple[Any, ...] = (None, [], {})
 Columns = dict[str, Any]
 
 
@@ -38,11 +39,7 @@ def find(columns: Columns, names: tuple[str, ...]) -> tuple[str | None, Any]:
         for part in inner:
             value = structure(value) if isinstance(value, str) else value
             value = value.get(part) if isinstance(value, dict) else None
-        if (
-            value.strip()
-            if isinstance(value, str)
-            else value not in (None, [], {}) and value == value
-        ):
+        if value.strip() if isinstance(value, str) else value not in EMPTY and value == value:
             return name, value
     return None, None
 
@@ -54,11 +51,9 @@ def missing(what: str, columns: Columns, names: tuple[str, ...]) -> Unusable:
     return Unusable(f"no {what}", f"its columns are {', '.join(columns):.200}{fix}")
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(mapping: Columns) -> Columns:
     """Arrow gives each mapping in a column the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return value
+    return {key: value for key, value in mapping.items() if value is not None}
 
 
 def _message(turn: Any) -> dict[str, Any]:
@@ -90,7 +85,7 @@ def _prompt(name: str, prompt: Any, columns: Columns) -> Prompt:
         tests = find(columns, ("test_list",))[1]
         if isinstance(tests := structure(tests) if isinstance(tests, str) else tests, list):
             return f"{prompt}\nYour code should pass this test:\n{tests[0]}"
-    starter = name == "question" and find(columns, ("starter_code",))[1]
+    starter = name == "question" and columns.get("starter_code")
     if isinstance(starter, str) and starter.strip() not in prompt:
         return f"{prompt}\n\nStart from this code:\n```python\n{starter.rstrip()}\n```"
     return prompt
@@ -116,7 +111,8 @@ class Layout:
         prompt = _prompt(prompt_name, prompt, columns) if prompt_name else ""
         if answer_name == "solutions" and isinstance(answer, str):
             answer = structure(answer)
-        answer, tested, flaw = _without_nulls(answer), False, None
+        answer = _without_nulls(answer) if isinstance(answer, dict) else answer
+        tested, flaw = False, None
         try:
             tested = cases_of(answer, columns) is not None
         except ValueError as error:

@@ -1,15 +1,26 @@
 """Whether a prompt fits, found at a small part of the cost of tokenising it."""
 
-import functools
 import re
 import unicodedata
+from collections.abc import Callable
 
 from tokenizers import Tokenizer, decoders
 
 from areal_hex.data.problems import Unusable
 
 BEFORE_WORD = re.compile(r" (?<=\S )")
+WORDS_KEPT = 200_000
 PROBE = "It is one of the  best, isn't it?\n 12 345 + x_1 .\n\n\tdef f( é ):  \n"
+
+
+class _Counts(dict[str, int]):
+    def __init__(self, count: Callable[[str], int]) -> None:
+        self._count = count
+
+    def __missing__(self, word: str) -> int:
+        if len(self) >= WORDS_KEPT:
+            self.clear()
+        return self.setdefault(word, self._count(word)) if len(word) < 200 else self._count(word)
 
 
 class Ruler:
@@ -21,8 +32,8 @@ class Ruler:
             fix,
         )
         self._added = tokenizer.num_special_tokens_to_add(False)
-        self._first = functools.lru_cache(maxsize=1 << 14)(self._count)
-        self._word = functools.lru_cache(maxsize=1 << 18)(lambda word: self._count(f" {word}"))
+        self._first = _Counts(self._count)
+        self._word = _Counts(lambda word: self._count(f" {word}"))
         tokens = tokenizer.get_vocab()
         self._all_known = max(tokens.values()) < vocabulary
         self._most_characters = (limit + 1) * max(map(len, tokens))
@@ -43,7 +54,7 @@ class Ruler:
 
     def _sum_of_words(self, text: str) -> int:
         first, *words = BEFORE_WORD.split(text)
-        return self._first(first) + sum(map(self._word, words))
+        return self._first[first] + sum(map(self._word.__getitem__, words))
 
     def at_most(self, text: str, add_start: bool) -> int:
         """A bound on the tokens, within the limit."""

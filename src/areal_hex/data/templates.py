@@ -12,13 +12,12 @@ from areal_hex.spec.data import Data
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.prompts import Prompt
 
-# What opens the assistant's turn for Qwen, DeepSeek, Llama 3, Llama 2, Gemma, Phi and gpt-oss.
+# What opens the assistant's turn for Qwen, DeepSeek, Llama 3, Gemma, Phi and gpt-oss.
 ANY_MODELS_MARKER = re.compile(
     r"<(\|im_start\|>assistant|｜Assistant｜>|\|start_header_id\|>assistant|start_of_turn>model"
-    r"|\|assistant\|>|\|start\|>assistant)|\[/INST\]"
+    r"|\|assistant\|>|\|start\|>assistant)"
 )
-# Templates look in a message for such things as <tool_response> and /no_think.
-MAY_STEER = re.compile(r"<[/\w|｜]+>|/\w*think")
+TAG = re.compile(r"<[/\w|｜]+>")
 HOLE = '\0A&"{é\n\n  b\0'
 OWN, FOREIGN = "own", "foreign"
 
@@ -75,7 +74,9 @@ class Template:
         if self._data.system_prompt and not (earlier and earlier[0]["role"] == "system"):
             earlier = [{"role": "system", "content": self._data.system_prompt}, *earlier]
         content = last["content"] + self._data.prompt_suffix
-        plain = len(last) == 2 and last["role"] == "user" and not MAY_STEER.search(content)
+        # Templates look in a message for such things as <tool_response> and /no_think.
+        steers = TAG.search(content) or "/think" in content or "_think" in content
+        plain = len(last) == 2 and last["role"] == "user" and not steers
         if plain and (frame := self._frame(msgspec.json.encode(earlier))):
             before, after, trims = frame
             return f"{before}{content.strip() if trims else content}{after}"
@@ -95,7 +96,7 @@ class Template:
         if not earlier and self._end_of_turn and self._end_of_turn in content:
             self.marked[OWN] += 1
             return self._as_it_is(content, self._opens_with_start)
-        if not earlier and ANY_MODELS_MARKER.search(content):
+        if not earlier and (ANY_MODELS_MARKER.search(content) or "[/INST]" in content):
             known = self._tokenizer.added_tokens_encoder if not self._end_of_turn else ()
             self.marked[OWN if any(token in content for token in known) else FOREIGN] += 1
             return self._as_it_is(content)
