@@ -1,8 +1,10 @@
 """A prompt becomes the text that the model gets: through its chat template, exactly once."""
 
 import functools
+import os
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,6 +14,10 @@ from areal_hex.spec.data import Data
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.prompts import Prompt
 
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt",
+)  # fmt: skip
 # What opens the assistant's turn for Qwen, DeepSeek, Llama 3, Gemma, Phi and gpt-oss.
 ANY_MODELS_MARKER = re.compile(
     r"<(\|im_start\|>assistant|｜Assistant｜>|\|start_header_id\|>assistant|start_of_turn>model"
@@ -20,6 +26,20 @@ ANY_MODELS_MARKER = re.compile(
 TAG = re.compile(r"<[/\w|｜]+>")
 HOLE = '\0A&"{é\n\n  b\0'
 OWN, FOREIGN = "own", "foreign"
+
+
+def load_tokenizer(folder: Path) -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would miss torch aloud
+    # Not AutoTokenizer: it rebuilds some tokenizers by the model's type, ignoring their own file.
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    except Exception as error:  # tokenizers raises plain Exception
+        raise InputError(f"model: the tokenizer in {folder} does not load: {error}") from None
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
 
 
 class Template:

@@ -8,7 +8,7 @@ from typing import Any
 
 from areal_hex.data.checking import Check, Tell
 from areal_hex.data.lengths import Ruler
-from areal_hex.data.templates import Template
+from areal_hex.data.templates import TOKENIZER_FILES, Template, load_tokenizer
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.model import model_folder, read_json
 from areal_hex.spec.plan import Plan
@@ -17,10 +17,6 @@ from areal_hex.spec.records import RunInfo
 from areal_hex.spec.run import RunFolder
 
 CONFIG_FILES = ("config.json", "generation_config.json")
-TOKENIZER_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt",
-)  # fmt: skip
 MODEL_FILES = [
     *CONFIG_FILES,
     *TOKENIZER_FILES,
@@ -36,20 +32,6 @@ def _small_files(plan: Plan) -> Path:
     if not (folder / "tokenizer.json").exists():
         raise InputError(f"model: {folder} has no tokenizer.json")
     return folder
-
-
-def _load_tokenizer(folder: Path) -> Any:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would miss torch aloud
-    # Not AutoTokenizer: it rebuilds some tokenizers by the model's type, ignoring their own file.
-    from transformers import PreTrainedTokenizerFast
-
-    try:
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    except Exception as error:  # tokenizers raises plain Exception
-        raise InputError(f"model: the tokenizer in {folder} does not load: {error}") from None
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
-    return tokenizer
 
 
 def _tools(plan: Plan, tokenizer: Any) -> tuple[Template, Ruler]:
@@ -80,7 +62,7 @@ def check_data(plan: Plan, tell: Tell) -> None:
     except InputError as error:
         tell(f"warning: the prompts' lengths are not checked, for want of a tokenizer. {error}")
         folder = None
-    check = Check(plan.job, tell, _tools(plan, _load_tokenizer(folder)) if folder else None)
+    check = Check(plan.job, tell, _tools(plan, load_tokenizer(folder)) if folder else None)
     for held_out in (False, True):
         collections.deque(check.entries(held_out), maxlen=0)
     check.finish()
@@ -88,7 +70,7 @@ def check_data(plan: Plan, tell: Tell) -> None:
 
 def prepare(plan: Plan, draft: RunFolder, tell: Tell) -> RunInfo:
     model = _small_files(plan)
-    tokenizer = _load_tokenizer(model)
+    tokenizer = load_tokenizer(model)
     check = Check(plan.job, tell, _tools(plan, tokenizer))
     write_prompts(draft.data, check.entries(held_out=False), tokenizer.backend_tokenizer)
     if plan.job.data.eval:
