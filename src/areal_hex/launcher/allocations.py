@@ -10,15 +10,17 @@ from typing import NamedTuple
 from huggingface_hub import constants
 
 from areal_hex.spec.cluster import Cluster, Node, Role, Slurm
-from areal_hex.spec.job import BYTES_PER_VALUE
+from areal_hex.spec.job import BYTES_PER_VALUE, Job
 from areal_hex.spec.machine import cores
 from areal_hex.spec.plan import Plan, node_of
 from areal_hex.spec.records import Allocation, Process
+from areal_hex.spec.reward import BUILT_IN
 from areal_hex.spec.run import RunFolder
 from areal_hex.wire.messages import CONTROLLER, REWARD, generator_name
 
 PROCESS_GB = 6
 REWARD_WORKER_GB = 0.5
+PROGRAM_MB = 1024
 CHECKPOINT_BYTES = 12  # a parameter: ranks share out a snapshot while it is written
 CHECKPOINT_FILE_GB = 2
 BATCH_BYTES_PER_TOKEN = 24  # a token and its log-probability, as received and as decoded
@@ -128,6 +130,15 @@ def _gpu_allocation(
     )
 
 
+def _grading_gb(job: Job) -> float:
+    """For each of `reward_workers`: a process in each set of workers, and the programs they run."""
+    parts = [part for reward in job.rewards for part in reward.parts]
+    sets = 1 + (bool(parts[1:]) and any(part.use not in BUILT_IN for part in parts))
+    graded = [p.args.get("memory_mb", PROGRAM_MB) for p in parts if p.use in ("code", "auto")]
+    programs_mb = max(graded, default=0) + PROGRAM_MB * bool(job.environment)
+    return (sets + bool(job.environment)) * REWARD_WORKER_GB + float(programs_mb) / 1000
+
+
 def _add_services(plan: Plan, run: RunFolder, allocation: Allocation) -> None:
     cluster, services = plan.cluster, plan.cluster.services
     slurm = slurm_of(cluster, allocation)
@@ -137,7 +148,7 @@ def _add_services(plan: Plan, run: RunFolder, allocation: Allocation) -> None:
     ]
     held_gb = (plan.job.max_staleness + 2) * _batch_gb(plan) / 2
     allocation.memory_gb_per_node += math.ceil(
-        2 + held_gb + services.reward_workers * REWARD_WORKER_GB
+        2 + held_gb + services.reward_workers * _grading_gb(plan.job)
     )
     allocation.cpus_per_node += services.cpus
     allocation.service_cpus, allocation.usd_per_cpu_hour = services.cpus, services.usd_per_cpu_hour

@@ -5,8 +5,11 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import msgspec
+
 from areal_hex.launcher.allocations import slurm_of
 from areal_hex.launcher.slurm import time_limit_seconds
+from areal_hex.rewards.grader import setup_of
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.job import Job
 from areal_hex.spec.machine import visible_gpus
@@ -16,6 +19,7 @@ from areal_hex.spec.records import Allocation, Process
 from areal_hex.spec.weight_files import check_weights
 
 PROBE_SECONDS = 300
+KEYS = ("reward: ", "environment: ")
 FIND_MODULES = """import importlib.util as u, sys
 missing = [name for name in sys.argv[1:] if not u.find_spec(name)]
 sys.exit("it lacks " + ", ".join(missing) if missing else 0)"""
@@ -61,17 +65,15 @@ def _needs(plan: Plan, process: Process) -> tuple[str, list[str]]:
         case "generator":
             return ".[train]", ["torch", "xxhash", "zstandard"]
         case "reward":
-            return ".[train]", [
-                "pebble",
-                *(["math_verify"] if plan.job.reward.uses("math") else []),
-            ]
+            return ".[train]", ["math_verify"] * any(r.uses("math") for r in plan.job.rewards)
     return ".", []
 
 
-def _complaint(setup: tuple[str, ...], command: list[str]) -> str | None:
+def _complaint(setup: tuple[str, ...], command: list[str], given: str = "") -> str | None:
     """Run a command here as its job would, and return its last words if it fails."""
     # The setup lines may hold secrets, so they stay off the command line.
-    script = "\n".join(["{", *setup, f"exec {shlex.join(command)}", "} </dev/null"])
+    last_line = f"exec {shlex.join(command)} <<<{shlex.quote(given)}"
+    script = "\n".join(["{", *setup, last_line, "} </dev/null"])
     try:
         done = subprocess.run(
             ["bash"], input=script.encode(), capture_output=True, timeout=PROBE_SECONDS
@@ -103,10 +105,11 @@ def probe_roles(plan: Plan, jobs: list[Allocation], only_reward: bool) -> None:
                         f'Run `pip install "{install}"` there from the areal-hex source, or name '
                         f"another in the cluster file's python.{process.role}."
                     )
-            if process.role == "reward" and not plan.job.reward.uses("math"):
-                command = [*python, "-P", "-m", "areal_hex.rewards.graders", str(plan.job.reward)]
-                if problem := _complaint(setup, command):
-                    raise InputError(f"reward: {problem}")
+            if process.role == "reward" and any(c.use != "math" for _, c in plan.job.user_code):
+                command = [*python, "-P", "-m", "areal_hex.rewards.loaded"]
+                given = msgspec.json.encode(setup_of(plan.job)).decode()
+                if problem := _complaint(setup, command, given):
+                    raise InputError(problem if problem.startswith(KEYS) else f"reward: {problem}")
 
 
 def check_model(folder: Path, planned: ModelShape) -> None:

@@ -1,52 +1,212 @@
-"""Grading in parallel, in processes that can be killed."""
+"""Worker processes that can be killed. Each takes another call whenever its last one waits."""
 
 import asyncio
 import contextlib
-import multiprocessing
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
 
-import pebble
+import msgspec
+import psutil
 
-from areal_hex.rewards.graders import load_grader
+from areal_hex.rewards import calls
+from areal_hex.rewards.calls import Call, Done, Failure, Outcome, Ready, Setup, Traits, Waiting
 from areal_hex.spec.errors import InputError
-from areal_hex.spec.prompts import Row
+
+START_SECONDS = 600
+GRACE_SECONDS = 1  # for a worker to report the time-out of a call that waits
+_decode = msgspec.msgpack.Decoder(Ready | Waiting | Done).decode
 
 
-class GradingError(Exception):
-    """The grader gave no score, which is not the same as a score of zero."""
+class Lost(Exception):
+    """The worker went, maybe for another call's fault. A `suspect` call was under way in it."""
+
+    def __init__(self, suspect: bool) -> None:
+        self.suspect = suspect
 
 
-def _warm_up(reward: str) -> None:
-    with contextlib.suppress(InputError):  # each grading then fails, and says why
-        load_grader(reward)
+@dataclass
+class _Pending:
+    call: Call
+    alone: bool
+    future: "asyncio.Future[tuple[list[Outcome], Worker]]" = field(default_factory=asyncio.Future)
+    timer: asyncio.TimerHandle | None = None
 
 
-def _grade(reward: str, row: Row, response: str) -> float | str:
-    """Failures travel as text, since the user's own exception classes may not unpickle."""
-    try:
-        return load_grader(reward)(row, response)
-    except (Exception, SystemExit) as error:
-        return f"{type(error).__name__}: {error}"[:500]
+class Worker:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "areal_hex.rewards.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                process_group=0,
+            )
+        # However we end, this ends the worker's group, even one that is stuck in C code.
+        self._guard = subprocess.Popen(
+            "read _; kill -9 0", shell=True, stdin=subprocess.PIPE, process_group=self._process.pid
+        )
+        self.running: dict[int, _Pending] = {}
+        self.queue: deque[_Pending] = deque()
+        self.latest: int | None = None  # the call that has neither ended nor begun to wait
+        self.retired = self.hung = False
 
+    @property
+    def is_free(self) -> bool:
+        return self.latest is None and not self.queue and not self.retired
 
-class GraderPool:
-    def __init__(self, reward: str, workers: int, seconds: float) -> None:
-        self._reward, self._seconds = reward, seconds
-        spawn = multiprocessing.get_context("spawn")
-        self._pool = pebble.ProcessPool(workers, 0, _warm_up, [reward], spawn)
-        self._pool.active  # noqa: B018 (asking starts the workers)
-
-    async def grade(self, row: Row, response: str) -> float:
-        task = self._pool.schedule(_grade, [self._reward, row, response], timeout=self._seconds)
+    async def start(self, setup: Setup) -> Ready:
+        self._reader, self.writer = await asyncio.open_unix_connection(sock=self._socket)
+        self.writer.write(calls.frame(setup))
         try:
-            result = await asyncio.wrap_future(task)
+            ready = await asyncio.wait_for(self.receive(), START_SECONDS)
         except TimeoutError:
-            result = f"no reward within {self._seconds:g} s (timeouts.reward_seconds)"
-        except pebble.ProcessExpired as error:
-            result = f"the grader's process died with exit code {error.exitcode}"
-        if isinstance(result, str):
-            raise GradingError(result)
-        return float(result)
+            return Ready(refusal=f"the reward's imports take more than {START_SECONDS} s")
+        return ready or Ready(refusal=f"{self.kill()} as it imported the reward")
 
-    def close(self) -> None:
-        self._pool.stop()
-        self._pool.join()
+    async def receive(self) -> Any:
+        with contextlib.suppress(EOFError, ConnectionError):
+            length = int.from_bytes(await self._reader.readexactly(calls.LENGTH_BYTES))
+            return _decode(await self._reader.readexactly(length))
+        return None
+
+    def kill(self) -> str:
+        if self._process.returncode is None:
+            self.retired = True
+            strays = psutil.Process(self._process.pid).children(recursive=True)
+            os.killpg(self._process.pid, signal.SIGKILL)
+            for stray in strays:
+                with contextlib.suppress(psutil.Error):
+                    stray.kill()
+            self._guard.communicate()
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+        return f"the grader's process died with exit code {self._process.wait()}"
+
+
+class Pool:
+    def __init__(self, setup: Setup, size: int) -> None:
+        self._setup, self._numbers = setup, itertools.count()
+        self._queue: deque[_Pending] = deque()
+        self._workers: set[Worker] = set()
+        self._first: asyncio.Future[Ready] = asyncio.Future()
+        self._tasks: set[asyncio.Task[None]] = set()
+        for _ in range(size):
+            self._add_worker()
+
+    async def ready(self) -> dict[int, Traits]:
+        if refusal := (await self._first).refusal:
+            raise InputError(refusal)
+        return self._first.result().traits
+
+    async def call(
+        self, call: Call, worker: Worker | None = None, alone: bool = False
+    ) -> tuple[list[Outcome], Worker]:
+        """Raises `Lost`. A call that runs `alone` has its worker to itself, so it has no excuse."""
+        if worker and worker.retired:
+            raise Lost(suspect=False)
+        (worker.queue if worker else self._queue).append(pending := _Pending(call, alone))
+        if worker:
+            self._feed(worker)
+        elif len(self._queue) == 1 and (free := [w for w in self._workers if w.is_free]):
+            self._feed(min(free, key=lambda worker: len(worker.running)))
+        return await pending.future
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _add_worker(self, delay: float = 0) -> None:
+        self._tasks.add(task := asyncio.create_task(self._keep(delay)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _keep(self, delay: float) -> None:
+        """One worker's life."""
+        await asyncio.sleep(delay)
+        worker = Worker()
+        try:
+            ready = await worker.start(self._setup)
+            if not self._first.done():
+                self._first.set_result(ready)
+            if ready.refusal:
+                while self._queue and not self._workers:
+                    _settle(self._queue.popleft(), [Failure("crash", ready.refusal)], worker)
+                return self._add_worker(delay=1)
+            self._workers.add(worker)
+            self._feed(worker)
+            while message := await worker.receive():
+                self._handle(worker, message)
+            self._retire(worker)
+            self._blame(worker, worker.kill())
+        finally:
+            worker.kill()
+            worker.writer.close()
+
+    def _feed(self, worker: Worker) -> None:
+        if worker.latest is not None or worker.retired:
+            return
+        if not worker.queue and self._queue:
+            worker.queue.append(self._queue.popleft())
+        if worker.queue and not (worker.queue[0].alone and worker.running):
+            worker.latest = number = next(self._numbers)
+            worker.running[number] = pending = worker.queue.popleft()
+            worker.writer.write(calls.frame((number, pending.call)))
+            self._time(worker, pending, self._setup.seconds)
+
+    def _time(self, worker: Worker, pending: _Pending, seconds: float) -> None:
+        def expire() -> None:
+            worker.hung = True
+            worker.kill()
+
+        pending.timer = asyncio.get_running_loop().call_later(seconds, expire)
+
+    def _handle(self, worker: Worker, message: Waiting | Done) -> None:
+        if isinstance(message, Waiting):
+            assert worker.latest is not None
+            pending = worker.running[worker.latest]
+            assert pending.timer
+            pending.timer.cancel()
+            self._time(worker, pending, self._setup.seconds + GRACE_SECONDS)
+            worker.latest = worker.latest if pending.alone else None
+        else:
+            pending, first = worker.running.pop(message.number), message.outcomes[0]
+            worker.latest = None if worker.latest == message.number else worker.latest
+            if isinstance(first, Failure) and first.kind == "timeout":
+                self._retire(worker)  # the call may have left threads or children behind
+            if worker.retired and not worker.running:
+                worker.kill()
+            _settle(pending, message.outcomes, worker)
+        self._feed(worker)
+
+    def _retire(self, worker: Worker) -> None:
+        if worker in self._workers:
+            self._workers.remove(worker)
+            self._add_worker()
+        worker.retired = True
+        while worker.queue:
+            _settle(worker.queue.popleft(), Lost(suspect=False), worker)
+
+    def _blame(self, worker: Worker, death: str) -> None:
+        fault = calls.timed_out(self._setup.seconds) if worker.hung else Failure("crash", death)
+        for pending in worker.running.values():
+            _settle(pending, Lost(suspect=True) if len(worker.running) > 1 else [fault], worker)
+
+
+def _settle(pending: _Pending, result: list[Outcome] | Lost, worker: Worker) -> None:
+    if pending.timer:
+        pending.timer.cancel()
+    if pending.future.cancelled():
+        return
+    if isinstance(result, Lost):
+        pending.future.set_exception(result)
+    else:
+        pending.future.set_result((result, worker))

@@ -188,6 +188,10 @@ def _from_here(setting: str) -> str:
 
 
 def make_job(values: dict[str, Any], source: Path, settings: Sequence[str] = ()) -> Job:
+    for key, value in values.items():  # so that `--set environment.max_turns=3` adds to it
+        inside = any(setting.lower().startswith(f"{key}.".lower()) for setting in settings)
+        if inside and str(key).lower() in ("reward", "environment") and isinstance(value, str):
+            values[key] = {"use": value}
     return validate(Job, override(values, [_from_here(s) for s in settings]), source)
 
 

@@ -19,7 +19,7 @@ from areal_hex.spec.documents import AnyCase, FilePath, Section, beside_file
 
 BUILT_IN = ("math", "code", "auto")
 VERL_FUNCTION = "compute_score"
-Form = Literal["ours", "verl", "trl", "areal", "slime", "slime_group"]
+Form = Literal["ours", "verl", "trl", "areal", "slime"]
 
 
 class Located(Section):
@@ -27,6 +27,7 @@ class Located(Section):
 
     use: str
     folder: FilePath | None = None
+    args: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
     def _locate(cls, use: str, info: ValidationInfo) -> dict[str, Any]:
@@ -69,10 +70,10 @@ class Part(Located):
     name: str | None = Field(None, pattern=r"^[\w./-]+$")
     weight: float = 1.0
     form: Annotated[Form | None, AnyCase] = None
+    group: bool | None = None
     key: str | None = None
-    args: dict[str, Any] = Field(default_factory=dict)
     token_variable: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
-    concurrency: int = Field(256, ge=1, le=65_536)
+    concurrency: int | None = Field(None, ge=1, le=65_536)
 
     @classmethod
     def _understood(cls, use: str, info: ValidationInfo) -> dict[str, Any]:
@@ -90,6 +91,13 @@ class Part(Located):
             f"'{use}' is not a reward; write `math`, `code`, `auto`, `file.py:function`, "
             "`package.module.function` or a URL"
         )
+
+    @model_validator(mode="after")
+    def _limits_are_numbers(self) -> Self:
+        for name, value in self.args.items() if self.use.lower() in BUILT_IN else ():
+            if not isinstance(value, int if name.endswith("_mb") else int | float) or value <= 0:
+                raise ValueError(f"args.{name} should be a number above 0; got {value!r:.40}")
+        return self
 
     @property
     def remote(self) -> bool:

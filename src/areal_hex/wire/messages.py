@@ -86,6 +86,7 @@ class Grade(_Message):
     tokens: bytes
     truncated: bool = False
     held_out: bool = False
+    step: int = 0  # how many are done
 
 
 class Observed(_Message):

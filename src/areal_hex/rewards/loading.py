@@ -1,0 +1,74 @@
+"""Importing the user's code, with stand-ins for the two things that it often takes from a peer."""
+
+import enum
+import functools
+import importlib.util
+import logging
+import sys
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from areal_hex.rewards.calls import Code
+from areal_hex.spec.errors import InputError, suggestion
+
+
+class Sample(SimpleNamespace):
+    """For `slime.utils.types.Sample`."""
+
+    class Status(enum.Enum):
+        PENDING, COMPLETED, TRUNCATED = "pending", "completed", "truncated"
+        ABORTED, FAILED = "aborted", "failed"
+
+
+STAND_INS: dict[str, Any] = {
+    "slime.utils.types": SimpleNamespace(Sample=Sample),
+    "areal.utils.logging": logging,
+}
+
+
+def stand_in() -> None:
+    for dotted, module in STAND_INS.items():
+        top, middle, last = dotted.split(".")
+        if top not in sys.modules and not importlib.util.find_spec(top):
+            outer, inner = ModuleType(top), ModuleType(f"{top}.{middle}")
+            vars(outer).update({"__path__": [], middle: inner})
+            vars(inner).update({"__path__": [], last: module})
+            sys.modules.update({top: outer, inner.__name__: inner, dotted: module})
+
+
+@functools.cache
+def _run_file(file: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"areal_hex_user_{len(sys.modules)}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def import_module(place: str) -> ModuleType:
+    try:
+        return _run_file(place) if place.startswith("/") else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        problem = f"{place} cannot be imported: {type(error).__name__}: {error}"
+        if isinstance(error, ImportError) and error.name:
+            ours = place.startswith("areal_hex.")
+            wanted = '".[train]"' if ours else error.name.partition(".")[0]
+            problem += f"; install {wanted} for {sys.executable}"
+            problem += "" if ours else ", or drop the import if it only names a type"
+        raise InputError(" ".join(problem.split())) from None
+
+
+def load(code: Code) -> Any:
+    is_file = code.use.startswith("/")
+    place, _, name = code.use.rpartition(":" if is_file else ".")
+    if home := str(Path(place).parent) if is_file else code.folder:
+        sys.path.insert(0, home)  # as for a script: it may import its neighbours
+    stand_in()
+    module = import_module(place)
+    if not callable(found := getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if callable(value)]
+        kind = "class" if code.is_environment else "function"
+        hint = suggestion(name, known) if known else "it defines none"
+        raise InputError(f"{place} has no {kind} '{name}'; {hint}")
+    return found

@@ -1,0 +1,91 @@
+"""The reward server's answer to each `Grade`: a reward, a failure, or an observation."""
+
+import logging
+from array import array
+from collections.abc import Callable
+from typing import Any, cast
+
+from areal_hex.rewards.calls import Call, Failure, Score, Turn
+from areal_hex.rewards.episodes import Episode
+from areal_hex.rewards.grader import ENVIRONMENT, Grader, Member, setup_of
+from areal_hex.rewards.observations import Observations
+from areal_hex.spec.job import Job
+from areal_hex.spec.prompts import Prompts
+from areal_hex.spec.records import GradingFault
+from areal_hex.spec.run import RunFolder
+from areal_hex.wire.messages import Grade, Graded, GradingFailed, Message, Observed
+
+
+def observations_of(job: Job, tokenizer: Any) -> Observations:
+    assert job.environment
+    return Observations(tokenizer, job.environment.role, job.data.template_options)
+
+
+class Server:
+    def __init__(
+        self, job: Job, run: RunFolder, workers: int, send: Callable[[Message], None]
+    ) -> None:
+        self._job, self._run, self._send = job, run, send
+        setup, folders = setup_of(job), [run.data, run.eval_data]
+        setup.model, setup.rows = str(run.model), [str(f) for f in folders if f.is_dir()]
+        self._prompts = [Prompts(folder) for folder in folders if folder.is_dir()]
+        self._grader = Grader(job.rewards, setup, workers)
+        self._episodes: dict[tuple[int, int], Episode] = {}
+        self.close = self._grader.close
+
+    async def ready(self) -> None:
+        await self._grader.ready()
+        if self._job.environment:
+            from transformers import PreTrainedTokenizerFast
+
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(self._run.model)
+            self._observations = observations_of(self._job, tokenizer)
+
+    async def answer(self, request: Grade) -> None:
+        job, key = self._job, (request.group, request.index)
+        reward = job.reward_of(
+            self._prompts[request.held_out].source(request.row), request.held_out
+        )
+        size = (job.evaluation if request.held_out else job.batch).responses_per_prompt
+        member, turn = Member(*key, size), Turn(request.tokens, truncated=request.truncated)
+        call = Call(0, request.row, [turn], request.held_out, key, request.step)
+        if not job.environment:
+            return self._report(request, await self._grader.grade(reward, call, member))
+
+        episode = self._episodes.pop(key, None) or Episode(self._grader.pools[ENVIRONMENT], call)
+        turn.tokens, turn.number = request.tokens[episode.seen :], episode.turns + 1
+        outcome = await episode.step(turn)
+        if isinstance(outcome, Failure):
+            self._report(request, Failure(outcome.kind, f"environment: {outcome.reason}"))
+            await self._grader.go_without(reward, call, member)
+        elif observed := self._observed(request, turn, outcome.text):
+            episode.seen, self._episodes[key] = len(request.tokens) + len(observed), episode
+            return self._send(Observed(*key, observed))
+        else:
+            self._report(request, await self._grader.grade(reward, call, member, episode.run))
+        return await episode.close()
+
+    def _observed(self, request: Grade, turn: Turn, text: str | None) -> bytes | None:
+        """None if the episode is over."""
+        assert self._job.environment
+        if text is None or turn.truncated or turn.number >= self._job.environment.max_turns:
+            return None
+        response = array("i", request.tokens)
+        prompt = None
+        if not self._job.data.chat_template:
+            prompt = array("i", self._prompts[request.held_out].tokens(request.row)).tolist()
+        room = self._job.generation.max_new_tokens - len(response) - 1
+        return array(
+            "i", self._observations.tokens(text, prompt, response[-1], room) or []
+        ).tobytes()
+
+    def _report(self, request: Grade, outcome: Score | Failure) -> None:
+        if isinstance(outcome, Failure):
+            logging.warning(
+                "%srow %d: %s", "held-out " * request.held_out, request.row, outcome.reason
+            )
+            kind = cast(GradingFault, outcome.kind)
+            self._send(GradingFailed(request.group, request.index, outcome.reason, kind))
+        else:
+            assert outcome.value is not None
+            self._send(Graded(request.group, request.index, outcome.value, outcome.parts))
