@@ -73,9 +73,9 @@ def make_learner(device, sizes, lengths, memory_gb=80, *, hidden, mlp, layers, w
         pool = {"gpu": gpu, "gpus_per_node": 2, "device": device, "engine": "embedded"}
         plan = make_plan(job, Cluster(pools={"box": pool}, launcher="local"), load_shape(folder))
         learner = Learner(plan, load_config(Path(folder)), None, torch.device(device), 600)
-    for weight in learner.model.parameters():
+    for weight in learner.policy.model.parameters():
         weight.data.normal_(weight.dim() == 1, 0.02)
-    learner.optimizer.reload_model_params()
+    learner.policy.optimizer.reload_model_params()
     return learner
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import areal_hex.trainer.network
 from areal_hex.spec.architecture import EMBEDDING
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.model import load_config
@@ -22,24 +23,33 @@ from areal_hex.trainer.tensors import gradient, weight, whole_tensors
 SECONDS = 300
 head.LOGIT_CHUNK_TOKENS = 7
 storage.FILE_BYTES = 50_000
+areal_hex.trainer.network.FIRST_SCALE = 2.0**22  # at which fp16 overflows
 
 
-def held_tensors(learner, pick):
+def held_tensors(learner, model, pick):
     """The stage's tensors, with the last stage's copy of a tied embedding."""
-    shapes = dict(learner.shapes)
-    if learner.model.post_process and learner.plan.shape.tie_word_embeddings:
+    shapes = model.tensors(learner.plan.trainer.layer_ranges[learner.stage])
+    if model.post_process and model.share_embeddings_and_output_weights:
         shapes[EMBEDDING] = learner.plan.shape.tensors()[EMBEDDING]
-    return {name: t.cpu().clone() for name, t in whole_tensors(learner.model, shapes, pick)}
+    return {name: t.cpu().clone() for name, t in whole_tensors(model, shapes, pick)}
 
 
-def whole_gradient(learner):
-    """After the reduction, each replica holds only its slice of the buffer."""
-    for buffer in learner.ddp.buffers + learner.ddp.expert_parallel_buffers:
-        replicas = buffer.data_parallel_group
-        for bucket in buffer.buckets:
-            own = bucket.grad_data.chunk(replicas.size())[replicas.rank()].clone()
-            dist.all_gather_into_tensor(bucket.grad_data, own, group=replicas)
-    return held_tensors(learner, gradient)
+def watch_gradients(learner, network):
+    """A list that gets the whole gradient of each update."""
+    seen, update = [], network.optimizer.step_with_ready_grads
+
+    def step():
+        """After the reduction, each replica holds only its slice of the buffer."""
+        for buffer in network.ddp.buffers + network.ddp.expert_parallel_buffers:
+            replicas = buffer.data_parallel_group
+            for bucket in buffer.buckets:
+                own = bucket.grad_data.chunk(replicas.size())[replicas.rank()].clone()
+                dist.all_gather_into_tensor(bucket.grad_data, own, group=replicas)
+        seen.append(held_tensors(learner, network.model, gradient))
+        update()
+
+    network.optimizer.step_with_ready_grads = step
+    return seen
 
 
 def distance(ours, theirs):
@@ -49,14 +59,10 @@ def distance(ours, theirs):
 
 
 def checked_step(learner, reference, version):
-    groups, start, (loss, norm, gradients, clipped), wanted = reference
-    seen, update = [], learner.optimizer.step_with_ready_grads
-    learner.optimizer.step_with_ready_grads = lambda: (
-        seen.append(whole_gradient(learner)),
-        update(),
-    )
+    groups, logged, tensors = reference
+    seen = [watch_gradients(learner, network) for network in learner.networks]
     inputs = weakref.WeakValueDictionary()
-    for layer in learner.model.decoder.layers[1:]:
+    for layer in learner.policy.model.decoder.layers[1:]:
         layer.input_layernorm.register_forward_pre_hook(
             lambda _, given: inputs.update({id(given[0]): given[0]})
         )
@@ -66,24 +72,46 @@ def checked_step(learner, reference, version):
     trained = learner.step(groups, version)
     assert trained.seconds > early
     assert not inputs, "activations outlive the step"
-    ours = held_tensors(learner, weight)
+    measures = trained.measures | {"grad_norm": trained.grad_norm}
+    if learner.plan.precision == "fp16":  # the checkpoint brings the scale that the first found
+        assert (measures["overflows"] > 2) == (version == 0), measures
+    gradient_errors, update_errors = [], []
+    for network, ours, (start, gradients, wanted) in zip(
+        learner.networks, seen, tensors, strict=True
+    ):
+        gradient_errors += [
+            distance(got, want) / distance(got, dict.fromkeys(got, 0)).clamp(min=1e-9)
+            for got, want in zip(ours, gradients, strict=True)
+        ]
+        after = held_tensors(learner, network.model, weight)
+        update_errors.append(
+            distance(after, wanted) / distance({n: start[n] for n in after}, wanted)
+        )
+    norms = {name for name in measures if name.endswith("norm")}
     return {
         "logprob": trained.logprob_gap,
-        "loss": abs(trained.loss - loss),
-        "gradient": max(
-            distance(got, want) / distance(got, dict.fromkeys(got, 0)).clamp(min=1e-9)
-            for got, want in zip(seen, gradients, strict=True)
-        ),
-        "norm": abs(trained.grad_norm / norm - 1),
-        "update": distance(ours, wanted) / distance({name: start[name] for name in ours}, wanted),
-        "clip_fraction": abs(trained.clip_fraction - clipped),
+        "loss": abs(trained.loss - logged["loss"]),
+        "gradient": torch.stack(gradient_errors).max(),
+        "norm": max(abs(measures[name] / logged[name] - 1) for name in norms),
+        "update": torch.stack(update_errors).max(),
+        "clip_fraction": abs(trained.clip_fraction - logged["clip_fraction"]),
+        "measures": max(abs(measures[k] - logged[k]) for k in (measures.keys() & logged) - norms),
     }
+
+
+def check_hopeless_overflow(learner, groups):
+    model = learner.policy.model
+    model.decoder.final_layernorm.weight.data.fill_(60_000)
+    before = held_tensors(learner, model, weight)
+    with pytest.raises(RunError, match="step 3 is not finite at any loss scale"):
+        learner.step(groups, 2)
+    assert not distance(held_tensors(learner, model, weight), before)
 
 
 def take_step(folder, version, plan, reference, device):
     """The first step starts from the model and saves; the second starts from that checkpoint."""
     model = Path(plan.job.model)
-    learner = Learner(plan, load_config(model), None if version else model, device, SECONDS)
+    learner = Learner(plan, load_config(model), model, device, SECONDS, resuming=bool(version))
     if version:
         load_checkpoint(learner, folder)
     errors = {kind: float(e) for kind, e in checked_step(learner, reference, version).items()}
@@ -98,6 +126,8 @@ def take_step(folder, version, plan, reference, device):
         last = dist.get_rank() == dist.get_world_size() - 1
         with pytest.raises(RunError, match=r"could not write .*absent.*No such file"):
             checkpoints.save(folder / "absent" if last else folder).result()
+    elif folder.name == "alone-fp16":
+        check_hopeless_overflow(learner, reference[0])
     dist.barrier(learner.everyone)
 
 

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from areal_hex.costs.packs import PROMPT_COPY, deal
 from areal_hex.spec.architecture import Architecture
 from areal_hex.spec.job import Job
+from areal_hex.trainer.advantages import advantages
 from areal_hex.trainer.batch import Batch
-from areal_hex.trainer.loss import advantages
 from areal_hex.trainer.packing import Sample, Slicing, make_pack
-from areal_hex.wire.messages import Group, Response
+from areal_hex.wire.messages import OBSERVED, Group, Response
 
 SHAPE = Architecture(
     model_type="llama",
@@ -61,7 +61,7 @@ def work_by_arrival(within, rewards):
     sizes = {"prompts": len(rewards), "responses_per_prompt": 2, "minibatches": 2}
     batch = Batch(Job(model="m", batch=sizes, algorithm={"advantages": within}), version=0)
     groups = [Group(bytes(4), [sample(0, 1, 0).response] * 2, pair) for pair in rewards]
-    taken = (batch.take(groups[: count + 1]) for count in range(len(groups)))
+    taken = ((batch.add(groups[: count + 1]), batch.work())[1] for count in range(len(groups)))
     return [tuple([s.start for s in samples] for samples in work) for work in taken]
 
 
@@ -87,6 +87,15 @@ def test_a_pack_has_no_padding_and_holds_a_prompt_once():
     pack = make_pack(SAMPLES, 0, Slicing())
     assert pack.positions.tolist() == [0, 1, 2, 3, 4, 5, 6, 5, 0, 1, 2, 3, 4, 5]
     assert pack.predictors.tolist() == [4, 5, 6, 4, 4, 7, 12, 13]
+
+
+def test_observed_tokens_are_input_but_no_target():
+    tokens, spans = np.arange(10, 16, dtype=np.int32), [(0, 2), (OBSERVED, 3), (1, 1)]
+    response = Response(tokens.tobytes(), np.arange(6, dtype=np.float32).tobytes(), spans, False)
+    pack = make_pack([Sample(bytes(4), response)], 1, Slicing())
+    assert pack.tokens.tolist() == [0, 10, 11, 12, 13, 14]
+    assert pack.predictors.tolist() == pack.behaviour.tolist() == [0, 1, 5]
+    assert (pack.targets.tolist(), pack.fresh.tolist()) == ([10, 11, 15], [False, False, True])
 
 
 def test_attention_takes_the_prompt_of_short_responses_once():

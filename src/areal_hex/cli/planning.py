@@ -17,7 +17,7 @@ from areal_hex.spec.shipped import EXAMPLES, PROFILES, locate
 # The placement does not depend on these, so setting one keeps a stored plan as it is.
 KEEP_PLACEMENT = {
     "data": set(Data.model_fields) - {"max_prompt_tokens"},
-    "algorithm": {"clip"},
+    "algorithm": {"clip", "clip_high", "importance_cap", "gamma", "gae_lambda", "value_clip"},
     "generation": {"temperature"},
     **dict.fromkeys(("reward", "steps", "seed", "optimizer", "checkpoint", "timeouts"), True),
 }
@@ -44,7 +44,8 @@ def _is_plan(path: Path) -> bool:
 def revise(
     plan: Plan, source: Path, cluster: str | None, settings: Sequence[str], **goal: Any
 ) -> Plan:
-    job = make_job(plan.job.model_dump(mode="json"), source, settings)
+    written = plan.job.model_dump(mode="json") | {"algorithm": plan.job.algorithm.as_written()}
+    job = make_job(written, source, settings)
     old, new = (j.model_dump(exclude=KEEP_PLACEMENT) for j in (plan.job, job))  # type: ignore[arg-type]
     goal = {key: value for key, value in goal.items() if value is not None}
     if old == new and not cluster and not goal:

@@ -106,6 +106,7 @@ def _require_same_experiment(run: RunFolder, plan: Plan) -> None:
         *((f"data.{key}", had, _as_copied(new)[key]) for key, had in _as_copied(old).items()),
         ("algorithm.critic", old.algorithm.critic, new.algorithm.critic),
         ("seed", old.seed, new.seed),
+        ("use of a critic", old.algorithm.critic, new.algorithm.critic),
         ("precision", run.plan.precision, plan.precision),
     ):
         if before != after:
@@ -134,7 +135,7 @@ def resume(run: RunFolder, plan: Plan, attached: bool, probe: bool) -> Attempt:
             f"{run.path} has done {saved} steps; to train on, add --set steps={2 * saved}"
         )
     jobs = _check_cluster(plan, run, probe)
-    if not saved:
+    if not saved or plan.job.algorithm.needs_reference:
         checks.check_model(Path(run.info.model_folder), plan.shape)
 
     attempt = run.new_attempt(int(attempts[-1].path.name) + 1)

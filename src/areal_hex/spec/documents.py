@@ -22,6 +22,7 @@ from areal_hex.spec.errors import InputError, suggestion
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
+SHORT_FORMS = {"algorithm": "preset"}  # a section written as one word, and the key that it means
 
 # What pasting leaves behind. YAML takes a non-breaking space for a letter, often without an error.
 NO_BREAK = {rb"^ *([\w-]+:)?\xc2\xa0": "has a non-breaking space; type a plain one"}
@@ -190,6 +191,8 @@ def override(values: dict[str, Any], settings: Sequence[str]) -> dict[str, Any]:
         for key in (*parents, last):
             key = next((written for written in section if str(written).lower() == key), key)
             parent = section
+            if (meant := SHORT_FORMS.get(key.lower())) and isinstance(parent.get(key), str):
+                parent[key] = {meant: parent[key]}
             section = dict(parent[key]) if isinstance(parent.get(key), dict) else {}
             parent[key] = section
         parent[key] = parse_yaml(text, f"--set {dotted}")

@@ -24,6 +24,14 @@ from areal_hex.spec.reward import Environment, Located, Reward
 Precision = Literal["bf16", "fp16", "fp32"]
 BYTES_PER_VALUE: dict[Precision, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
 TensorParallel = Literal[1, 2, 4, 8]
+# Sampling settings of other systems, and the values at which they do nothing.
+NEUTRAL_SAMPLING: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("top_p", "typical_p", "repetition_penalty", "num_beams"), (1,)),
+    **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty", "min_new_tokens"), (0,)),
+    "top_k": (-1, 0, 10**8),
+    "do_sample": (True,),
+    "greedy": (False,),
+}
 
 
 class Batch(Section):
@@ -50,6 +58,23 @@ class Generation(Section):
     temperature: float = Field(1.0, ge=0.01, le=10)
     interruptible: bool = True
     fp8: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain_sampling(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        others = {}
+        for key, value in given.items():
+            if not (neutral := NEUTRAL_SAMPLING.get(str(key).strip().lower())):
+                others[key] = value
+            elif value not in (None, *neutral):
+                raise ValueError(
+                    f"with {key} {value}, the trainer's log-probabilities would not be those that "
+                    f"tokens were sampled at; remove it or write {json.dumps(neutral[0])}. Only "
+                    "temperature is applied on both sides"
+                )
+        return others
 
 
 class Evaluation(Section):
@@ -152,14 +177,17 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        compared = self.batch.responses_per_prompt
-        if self.algorithm.advantages == "batch":
-            compared = self.batch.responses
-        if compared < 2:
-            raise ValueError(
-                f"advantages compare responses within a {self.algorithm.advantages}, which has "
-                "only one here; raise batch.responses_per_prompt"
-            )
+        algorithm, alone = self.algorithm, self.batch.responses_per_prompt == 1
+        for clash, comparing, within in (
+            (alone and algorithm.judges_groups_alone, "advantages compare", "group"),
+            (alone and algorithm.dynamic_sampling, "dynamic sampling compares", "group"),
+            (self.batch.responses == 1, "advantages compare", "batch"),
+        ):
+            if clash:
+                raise ValueError(
+                    f"{comparing} responses within a {within}, which has only one here; "
+                    "raise batch.responses_per_prompt"
+                )
         for key, mean, limit_key, limit in (
             ("response_mean", self.lengths.response_mean,
              "generation.max_new_tokens", self.generation.max_new_tokens),

@@ -54,9 +54,7 @@ async def serve(context: Context) -> None:
     device = claim_device(context, plan.trainer.devices[context.index].partition("/")[0])
     join_ranks(context, device)
     saved = run.saved_checkpoints()
-    learner = Learner(
-        plan, run.config, None if saved else Path(run.info.model_folder), device, seconds
-    )
+    learner = Learner(plan, run.config, Path(run.info.model_folder), device, seconds, bool(saved))
     if saved:
         load_checkpoint(learner, saved[-1] / "trainer")
     checkpoints = Checkpoints(learner, seconds)

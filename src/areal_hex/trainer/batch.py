@@ -3,7 +3,7 @@
 import numpy as np
 
 from areal_hex.spec.job import Job
-from areal_hex.trainer.loss import advantages
+from areal_hex.trainer.advantages import advantages, gae, standardised
 from areal_hex.trainer.packing import Sample
 from areal_hex.wire.messages import Group
 
@@ -12,46 +12,78 @@ class Batch:
     """A sample's minibatch follows from its place in the order of arrival alone."""
 
     def __init__(self, job: Job, version: int) -> None:
-        self._job, self._version = job, version
+        self._job, self._algorithm, self.version = job, job.algorithm, version
         self._parts = job.minibatch_places
-        self._samples: list[Sample] = []
-        self._judged = 0  # this many samples have their advantage
+        self.samples: list[Sample] = []
+        self._seen = self._judged = 0  # this many were handed out, and have their advantage
         self.tokens, self.seconds = 0, 0.0
 
     def minibatches(self) -> list[list[Sample]]:
-        return [[self._samples[index] for index in part] for part in self._parts]
+        return [[self.samples[index] for index in part] for part in self._parts]
 
-    def take(self, groups: list[Group]) -> tuple[list[Sample], list[Sample]]:
-        """Given all groups so far: which samples now get a proximal pass, and which a gradient.
+    def matters(self, sample: Sample) -> bool:
+        """Whether a judged sample can have a gradient."""
+        algorithm = self._algorithm
+        return bool(algorithm.critic or algorithm.kl or algorithm.entropy or sample.advantage)
+
+    def divisor(self, samples: list[Sample]) -> int:
+        """What turns the sum of these samples' weighted losses into their average."""
+        if self._algorithm.average == "token_mean":
+            return sum(sample.response.sampled for sample in samples)
+        fixed = self._algorithm.average == "fixed_length"
+        return len(samples) * (self._job.generation.max_new_tokens if fixed else 1)
+
+    def sampled_entropy(self) -> float:
+        """An estimate that costs nothing. Observed tokens have log-probabilities of 0."""
+        each = (np.frombuffer(s.response.logprobs, np.float32).sum() for s in self.samples)
+        return -sum(map(float, each)) / self.tokens
+
+    def add(self, groups: list[Group]) -> list[Sample]:
+        """Given all groups so far, the samples that are new."""
+        before, by_response = len(self.samples), self._algorithm.average == "response_mean"
+        for group in groups[before // self._job.batch.responses_per_prompt :]:
+            for response, reward in zip(group.responses, group.rewards, strict=True):
+                weight = 1 / response.sampled if by_response else 1
+                self.samples.append(Sample(group.prompt, response, self.tokens, reward, weight))
+                self.tokens += response.sampled
+        return self.samples[before:]
+
+    def work(self) -> tuple[list[Sample], list[Sample]]:
+        """Which samples now get a proximal pass, and which a gradient.
 
         The first minibatch runs on the proximal weights anyway, and needs no pass of its own.
         """
-        samples, first, each = self._samples, self._parts[0], self._job.batch.responses_per_prompt
-        seen, judged = len(samples), self._judged
-        for group in groups[seen // each :]:
-            for response in group.responses:
-                samples.append(Sample(group.prompt, response, self.tokens))
-                self.tokens += response.length
-        whole, within = len(groups) == self._job.batch.prompts, self._job.algorithm.advantages
-        if len(samples) > judged and (whole or within == "group"):
-            new = groups[judged // each :]
-            rewards = np.array([group.rewards for group in new])
-            lengths = np.array([[response.length for response in g.responses] for g in new])
-            found = advantages(rewards, lengths, within).ravel().tolist()
-            for sample, advantage in zip(samples[judged:], found, strict=True):
-                sample.advantage = advantage
+        samples, first, seen, judged = self.samples, self._parts[0], self._seen, self._judged
+        whole, self._seen = len(samples) == self._job.batch.responses, len(samples)
+        if len(samples) > judged and (whole or self._algorithm.judges_groups_alone):
+            (self._judge_tokens if self._algorithm.critic else self._judge)(samples[judged:])
             self._judged = len(samples)
         forward = [
             sample
             for index, sample in enumerate(samples[seen:], seen)
-            if index not in first and (sample.advantage or index >= self._judged)
+            if index not in first and (index >= self._judged or self.matters(sample))
         ]
         if whole and len(samples) > seen:
             forward = sorted(forward + self._witness(), key=lambda sample: sample.start)
         ready = [samples[index] for index in range(judged, self._judged) if index in first]
-        return forward, [sample for sample in ready if sample.advantage]
+        return forward, list(filter(self.matters, ready))
+
+    def _judge(self, samples: list[Sample]) -> None:
+        table = np.array([(sample.reward, sample.response.sampled) for sample in samples], float)
+        rewards, lengths = table.T.reshape(2, -1, self._job.batch.responses_per_prompt)
+        found = advantages(rewards, lengths, self._algorithm.advantages).ravel().tolist()
+        for sample, advantage in zip(samples, found, strict=True):
+            sample.advantage = advantage
+
+    def _judge_tokens(self, samples: list[Sample]) -> None:
+        discounts = self._algorithm.gamma, self._algorithm.gae_lambda
+        found = [gae(sample.reward, np.asarray(sample.values), *discounts) for sample in samples]
+        standard = standardised(np.concatenate(found))
+        for sample, own in zip(samples, found, strict=True):
+            sample.returns = own + sample.values
+            sample.advantage = standard[sample.start :][: len(own)]
 
     def _witness(self) -> list[Sample]:
         """A fresh response to measure `logprob_gap` on, where every such response is skipped."""
-        fresh = [s for s in self._samples if self._version in dict(s.response.spans)]
-        return [] if any(sample.advantage for sample in fresh) else fresh[:1]
+        fresh = [s for s in self.samples if self.version in dict(s.response.spans)]
+        return [] if any(map(self.matters, fresh)) else fresh[:1]

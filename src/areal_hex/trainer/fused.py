@@ -35,13 +35,13 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, table: Any, tokens: Tensor, rank: int) -> Any:
-        ctx.main_grad = table.main_grad
+        ctx.table = table
         ctx.rows, ctx.ours = own_rows(tokens, table, rank)
         return table[ctx.rows] * ctx.ours[:, None]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        ctx.main_grad.index_add_(0, ctx.rows, (grad * ctx.ours[:, None]).float())
+        ctx.table.main_grad.index_add_(0, ctx.rows, (grad * ctx.ours[:, None]).float())
         return None, None, None
 
 

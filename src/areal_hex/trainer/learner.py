@@ -1,20 +1,15 @@
-"""One rank's model and optimiser, and the training step."""
+"""One rank's part of the policy, the critic and the reference model, and the training step."""
 
+import functools
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from areal_hex.spec.errors import RunError
@@ -22,81 +17,61 @@ from areal_hex.spec.model import ModelConfig
 from areal_hex.spec.plan import Plan
 from areal_hex.trainer.batch import Batch
 from areal_hex.trainer.groups import make_groups
-from areal_hex.trainer.model import Policy
+from areal_hex.trainer.model import Model
+from areal_hex.trainer.network import Network
+from areal_hex.trainer.objective import Objective
+from areal_hex.trainer.packing import Sample
 from areal_hex.trainer.passes import Passes
-from areal_hex.trainer.pipeline import TiedTable
-from areal_hex.trainer.tensors import load_tensors, whole_tensors
-from areal_hex.weights.flat import DTYPES
+from areal_hex.trainer.tensors import load_start, whole_tensors
 from areal_hex.wire.messages import Group, Trained
+
+FP16_ADVICE = " at any loss scale; the model's values may not fit fp16, so use bf16 or fp32"
 
 
 class Learner:
-    """Needs torch's default process group, with a rank for each of the plan's trainer devices."""
+    """Needs torch's default process group, with a rank for each of the plan's trainer devices.
+
+    `start` holds the starting model. When `resuming`, only the reference model is read from it.
+    """
 
     def __init__(
         self,
         plan: Plan,
         config: ModelConfig,
-        weights: Path | None,
+        start: Path | None,
         device: torch.device,
         seconds: float,
+        resuming: bool = False,
     ) -> None:
-        self.plan, self._job = plan, plan.job
+        self.plan, self._job, algorithm = plan, plan.job, plan.job.algorithm
         self.groups = groups = make_groups(plan.trainer, seconds)
         self.everyone = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
-        self.model = Policy(config, plan, groups, device)
-        if weights:
-            load_tensors(self.model, weights)
+
+        def model(load: bool, is_critic: bool = False) -> Model:
+            made = Model(config, plan, groups, device, is_critic)
+            if start and load:
+                load_start(made, start)
+            return made
+
+        self.policy = Network(model(not resuming), plan, self.everyone)
+        self.critic, self._reference = None, model(True) if algorithm.needs_reference else None
+        if algorithm.critic:
+            self.critic = Network(model(not resuming, is_critic=True), plan, self.everyone)
+        self.networks = [network for network in (self.policy, self.critic) if network]
         self.stage = groups.pp.rank()
         self.shapes = config.tensors(plan.trainer.layer_ranges[self.stage])
-        self.ddp = DistributedDataParallel(
-            self.model.config,
-            DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True),
-            self.model,
-            pg_collection=groups,
-        )
-        # This holds a collective of all ranks, which NCCL needs before the stages talk in pairs.
-        self.optimizer = get_megatron_optimizer(
-            self._optimizer_config(),
-            [self.ddp],
-            use_gloo_process_groups=False,
-            pg_collection=groups,
-        )
-        self.shards: dict[Any, slice] = {}  # this rank's run of each flattened parameter's state
-        for distributed in self.optimizer.chained_optimizers:  # experts have their own
-            for group in distributed.optimizer.param_groups:
-                # Megatron leaves it to its scheduler to spare norms and biases the weight decay.
-                group["weight_decay"] = self._job.optimizer.weight_decay * group["wd_mult"]
-                if isinstance(distributed.optimizer, torch.optim.AdamW):  # no Transformer Engine
-                    group["fused"] = True
-            for parameter in distributed.model_param_group_index_map:
-                ours = distributed._get_model_param_range_map(parameter)["param"]
-                self.shards[parameter] = slice(ours.start, ours.end)
-        self._passes = Passes(plan, self.ddp, device, lambda: self.on_progress())
-        self._tied = TiedTable(self.model, self.shards, self.everyone)
+        self._objective = Objective(plan.job, device)
+        self._passes = Passes(plan, self.policy.model, device, lambda: self.on_progress())
         # A stage's first rank sends and writes its tensors. The next few hold the other parts.
         self.place = groups.dp_cp.rank() * groups.tp.size() + groups.tp.rank()
         self.block = math.lcm(groups.tp.size(), groups.ep.size())
         self.leads_stage, self.gathers = self.place == 0, self.place < self.block
         self._batch: Batch | None = None
-        self.updates = 0
+        self._overflows = 0
         self.on_progress: Callable[[], object] = lambda: None
 
-    def _optimizer_config(self) -> OptimizerConfig:
-        settings = self._job.optimizer
-        return OptimizerConfig(
-            lr=settings.lr,
-            adam_beta1=settings.betas[0],
-            adam_beta2=settings.betas[1],
-            adam_eps=settings.eps,
-            weight_decay=settings.weight_decay,
-            bf16=self.plan.precision == "bf16",
-            params_dtype=DTYPES[self.plan.precision],
-            use_distributed_optimizer=True,
-        )
-
     def stage_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return whole_tensors(self.model, self.shapes)
+        return whole_tensors(self.policy.model, self.shapes)
 
     def prepare(self, groups: list[Group], version: int) -> float:
         """Works ahead on all the next step's groups so far, and returns the seconds that took."""
@@ -112,45 +87,88 @@ class Learner:
 
     def step(self, groups: list[Group], version: int) -> Trained:
         assert len(groups) == self._job.batch.prompts
-        began = time.monotonic()
-        batch, norms = self._advance(groups, version), []
-        for number, samples in enumerate(batch.minibatches()):
-            if number:
-                self.ddp.zero_grad_buffer()
-                self._passes.accumulate([s for s in samples if s.advantage], version)
-            norms.append(self._update(sum(sample.response.length for sample in samples)))
-            if not math.isfinite(norms[-1]):
-                raise RunError(f"the gradient of step {version + 1} is not finite")
-        self._batch, sums = None, self._passes.sums.cpu()
-        dist.all_reduce(sums, group=self.everyone)
-        loss, clipped, fresh, gap = sums.tolist()
+        began, settings = time.monotonic(), self._job.optimizer
+        batch, self._overflows = self._advance(groups, version), 0
+        share = settings.lr_share(version, self._job.steps)
+        norm = self._train(self.policy, batch, settings.lr * share)
+        measures = {"lr": settings.lr * share}
+        if self.critic:
+            measures["critic_grad_norm"] = self._train(
+                self.critic, batch, settings.critic_lr * share
+            )
+        self._batch, sums = None, self._objective.totals(self.everyone)
         return Trained(
-            loss=loss / batch.tokens,
-            grad_norm=sum(norms) / len(norms),
-            clip_fraction=clipped / batch.tokens,
-            logprob_gap=gap / fresh if fresh else None,
+            loss=sums["loss"] / batch.divisor(batch.samples),
+            grad_norm=norm,
+            clip_fraction=sums["clipped"] / batch.tokens,
+            logprob_gap=sums["gap"] / sums["fresh"] if sums["fresh"] else None,
+            measures=measures | self._measures(batch, sums),
             seconds=batch.seconds + time.monotonic() - began,
-            gap_tokens=round(fresh),
+            gap_tokens=round(sums["fresh"]),
         )
+
+    def _measures(self, batch: Batch, sums: dict[str, float]) -> dict[str, float]:
+        algorithm = self._job.algorithm
+        in_use = {
+            "entropy": algorithm.entropy,
+            "kl": algorithm.kl,
+            "capped_fraction": algorithm.importance_cap,
+            "value_mean": algorithm.critic,
+        }
+        measures = {"entropy": batch.sampled_entropy()}
+        measures |= {name: sums[name] / batch.tokens for name, used in in_use.items() if used}
+        if self.critic:
+            measures["value_loss"] = sums["value_loss"] / batch.divisor(batch.samples)
+        if self.plan.precision == "fp16":
+            measures |= {
+                f"{n.model.prefix}loss_scale": n.progress.loss_scale for n in self.networks
+            }
+            measures["overflows"] = self._overflows
+        return measures
 
     def _advance(self, groups: list[Group], version: int) -> Batch:
         """Does all that can be done for `groups` before the weights first change."""
+        objective, find = self._objective, functools.partial(self._passes.find, version=version)
         if self._batch is None:
             self._batch = Batch(self._job, version)
-            self.ddp.zero_grad_buffer()
-            self._passes.sums.zero_()
-        forward, both_ways = self._batch.take(groups)
-        self._passes.find_proximal(forward, version)
-        self._passes.accumulate(both_ways, version)
+            self.policy.ddp.zero_grad_buffer()
+            objective.sums.zero_()
+        new = self._batch.add(groups)
+        if self._reference:
+            find("reference", self._reference, new, objective.logprobs)
+        if self.critic:
+            find("values", self.critic.model, new, objective.values)
+        forward, both_ways = self._batch.work()
+        find("proximal", self.policy.model, forward, objective.proximal)
+        self._accumulate(self.policy, both_ways, version)
         return self._batch
 
-    def _update(self, tokens: int) -> float:
-        """Megatron's optimiser step, with one pass over the gradient to average and clip it."""
-        finalize_model_grads([self.ddp], pg_collection=self.groups)
-        self._tied.sum_gradients()
-        self.optimizer.prepare_grads()  # Adam gets views of the buffer
-        norm = float(self.optimizer.get_grad_norm()) / tokens
-        self.ddp.scale_gradients(min(self._job.optimizer.grad_clip / (norm + 1e-6), 1) / tokens)
-        self.optimizer.step_with_ready_grads()
-        self.updates += 1
-        return norm
+    def _accumulate(self, network: Network, samples: list[Sample], version: int) -> None:
+        loss = functools.partial(self._objective.loss, scale=network.progress.loss_scale)
+        self._passes.run(network.model, samples, loss, version, forward_only=False)
+
+    def _train(self, network: Network, batch: Batch, lr: float) -> float:
+        """An update for each minibatch. Returns the mean norm of their gradients."""
+
+        def take_gradient(samples: list[Sample]) -> None:
+            network.ddp.zero_grad_buffer()
+            self._accumulate(network, list(filter(batch.matters, samples)), batch.version)
+
+        norms = []
+        for number, samples in enumerate(batch.minibatches()):
+            if number or network is self.critic:  # the policy's first is there already
+                take_gradient(samples)
+            sums = self._objective.sums.clone()
+            while not math.isfinite(norm := network.update(batch.divisor(samples), lr)):
+                if not network.lower_scale():
+                    raise RunError(
+                        f"the {'critic' if network is self.critic else 'policy'}'s gradient in "
+                        f"step {batch.version + 1} is not finite"
+                        + FP16_ADVICE
+                        * (self.plan.precision == "fp16")
+                    )
+                self._overflows += 1
+                take_gradient(samples)
+                self._objective.sums.copy_(sums)  # a token counts once
+            norms.append(norm)
+        return statistics.fmean(norms)

@@ -1,33 +1,41 @@
-"""Advantages and the decoupled PPO objective (AReaL, arXiv 2505.24298)."""
+"""Each token's loss, for the policy and for the critic. docs/algorithms.md has the formulas."""
 
-from typing import Literal
-
-import numpy as np
 import torch
 from torch import Tensor
 
-
-def advantages(
-    rewards: np.ndarray, lengths: np.ndarray, within: Literal["batch", "group"]
-) -> np.ndarray:
-    """Rewards as [groups, responses], standardised over the batch's tokens or within each group."""
-    axis, weights = (None, lengths) if within == "batch" else (1, None)
-    centred = rewards - np.average(rewards, axis, weights, keepdims=True)
-    spread = np.sqrt(np.average(centred**2, axis, weights, keepdims=True))
-    differ = np.ptp(rewards, axis, keepdims=True) > 0  # rounding alone is no signal
-    return np.divide(centred, spread, out=np.zeros_like(centred), where=differ & (spread > 0))
+from areal_hex.spec.algorithm import Algorithm
+from areal_hex.trainer.packing import Pack
 
 
-def decoupled_ppo(
-    logprobs: Tensor, proximal: Tensor, behaviour: Tensor, advantage: Tensor, clip: float
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether it was clipped.
+def policy_terms(
+    algorithm: Algorithm, pack: Pack, part: slice, logprobs: Tensor, log_ratios: Tensor | None
+) -> dict[str, Tensor]:
+    """The `loss` of `part` of a pack's targets, without the entropy, and what else is logged.
 
-    The trust region is centred on the proximal policy, the weights just before this step. The
-    first factor corrects for the older weights that sampled the token.
+    The trust region is centred on the proximal policy, the weights just before this step, and
+    `correction` is for the older weights that sampled a token. `log_ratios` are whole responses'
+    values, to stand in for the tokens' own, which still give the gradient.
     """
-    ratio = (logprobs - proximal).exp()
-    plain, clipped = ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage
-    return -(proximal - behaviour).exp() * torch.where(
-        clipped < plain, clipped, plain
-    ), clipped < plain
+    proximal = logprobs.detach() if pack.proximal is None else pack.proximal[part]
+    if log_ratios is None:
+        ratio = (logprobs - proximal).exp()
+    else:
+        ratio = (logprobs - logprobs.detach() + log_ratios[part]).exp()
+    bounded = ratio.clamp(1 - algorithm.clip, 1 + (algorithm.clip_high or algorithm.clip))
+    plain, clipped = ratio * pack.advantage[part], bounded * pack.advantage[part]
+    terms = {"clipped": clipped < plain}
+    loss = -torch.where(terms["clipped"], clipped, plain)
+    if algorithm.kl:
+        apart = pack.reference[part] - logprobs
+        terms["kl"] = apart.expm1() - apart
+        loss = loss + algorithm.kl * terms["kl"]
+    correction = (proximal - pack.behaviour[part]).exp()
+    if algorithm.importance_cap:
+        terms["capped_fraction"] = correction > algorithm.importance_cap
+        correction = correction.clamp(max=algorithm.importance_cap)
+    return terms | {"loss": pack.weight[part] * correction * loss}
+
+
+def value_loss(algorithm: Algorithm, pack: Pack, values: Tensor) -> Tensor:
+    near = values.clamp(pack.values - algorithm.value_clip, pack.values + algorithm.value_clip)
+    return pack.weight * torch.maximum((values - pack.returns) ** 2, (near - pack.returns) ** 2) / 2

@@ -12,6 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
+from areal_hex.spec.architecture import HEAD, Shapes
 from areal_hex.spec.model import ModelConfig
 from areal_hex.spec.plan import Plan
 from areal_hex.trainer.attention import PackedAttention, PackParams
@@ -20,6 +21,8 @@ from areal_hex.trainer.fused import Lookup, SwiGLU
 from areal_hex.trainer.packing import Pack
 from areal_hex.weights.flat import DTYPES
 from areal_hex.weights.rope import rope_angles
+
+VALUE_HEAD = "score.weight"
 
 
 class _Norm(torch.nn.RMSNorm):
@@ -96,6 +99,7 @@ def _transformer_config(model: ModelConfig, plan: Plan, tp: int) -> TransformerC
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
         tensor_model_parallel_size=tp,
         sequence_parallel=tp > 1,
         context_parallel_size=plan.trainer.cp,
@@ -107,11 +111,19 @@ def _transformer_config(model: ModelConfig, plan: Plan, tp: int) -> TransformerC
     )
 
 
-class Policy(GPTModel):
-    """This rank's part of the model. The last stage returns hidden states, never logits."""
+class Model(GPTModel):
+    """This rank's part of the model. The last stage returns hidden states, never logits.
+
+    A critic has one row for a head, which starts at zero and is whole on every rank of that stage.
+    """
 
     def __init__(
-        self, model: ModelConfig, plan: Plan, groups: ProcessGroupCollection, device: torch.device
+        self,
+        model: ModelConfig,
+        plan: Plan,
+        groups: ProcessGroupCollection,
+        device: torch.device,
+        is_critic: bool,
     ) -> None:
         stage = groups.pp.rank()
         layers = [_layer_spec(model, device)] * plan.trainer.stages[stage].layers
@@ -122,10 +134,16 @@ class Policy(GPTModel):
             max_sequence_length=model.max_position_embeddings,
             pre_process=stage == 0,
             post_process=stage == len(plan.trainer.stages) - 1,
-            share_embeddings_and_output_weights=model.tie_word_embeddings,
+            share_embeddings_and_output_weights=model.tie_word_embeddings and not is_critic,
             position_embedding_type="none",  # positions in a pack are ours to give
             pg_collection=groups,
         )
+        self._shape, self.is_critic, self.prefix = model, is_critic, "critic_" * is_critic
+        if is_critic and self.post_process:
+            self.output_layer = torch.nn.Linear(
+                model.hidden_size, 1, bias=False, dtype=self.config.params_dtype
+            )
+            torch.nn.init.zeros_(self.output_layer.weight)
         for layer in self.decoder.layers if model.num_experts else ():
             layer.mlp.register_forward_hook(forget_routing)
         angles = rope_angles(model, plan.context_tokens, device)[:, None]
@@ -136,6 +154,14 @@ class Policy(GPTModel):
     def head(self) -> Any:
         tied = self.share_embeddings_and_output_weights
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+
+    def tensors(self, layers: range) -> Shapes:
+        """What a checkpoint holds of the stage that has these layers."""
+        shapes = self._shape.tensors(layers)
+        if self.is_critic and layers.stop == self._shape.num_hidden_layers:
+            shapes.pop(HEAD, None)
+            shapes[VALUE_HEAD] = (1, self._shape.hidden_size)
+        return shapes
 
     def _embed(self, tokens: Tensor) -> Any:
         tp = self.pg_collection.tp

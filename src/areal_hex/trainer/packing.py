@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from areal_hex.wire.messages import Response
+from areal_hex.wire.messages import OBSERVED, Response
 
 SIMILAR_LENGTH, SLACK_TOKENS = 0.85, 8
 # Behind responses of more than this many times its length, a prompt's own attention matters
@@ -17,12 +17,20 @@ SHORT_RESPONSE = 2
 
 @dataclass
 class Sample:
-    """`start` is the place of its first token among the batch's response tokens."""
+    """`start` is the place of its first token among the batch's sampled tokens.
+
+    `weight` is what each of its tokens counts in the loss. Arrays hold a number a sampled token.
+    """
 
     prompt: bytes
     response: Response
     start: int = 0
-    advantage: float = 0
+    reward: float = 0
+    weight: float = 1
+    advantage: float | np.ndarray = 0
+    reference: float | np.ndarray = 0
+    values: float | np.ndarray = 0
+    returns: float | np.ndarray = 0
     proximal: np.ndarray | None = None
 
 
@@ -80,9 +88,9 @@ class Slicing(NamedTuple):
 class Pack:
     """A rank's run of one row of tokens, in which responses to the same prompt share that prompt.
 
-    `predictors` are the places whose output predicts each of `targets`, the response tokens,
-    which have `places` in the batch. `sequences` describes the whole row. A pack stays on the host
-    until its turn comes.
+    `predictors` are the places whose output predicts each of `targets`, the sampled tokens,
+    which have `places` in the batch and `owners` among the pack's responses. `sequences` and those
+    responses' `lengths` describe the whole row. A pack stays on the host until its turn comes.
     """
 
     tokens: Tensor
@@ -91,8 +99,14 @@ class Pack:
     predictors: Tensor
     targets: Tensor
     places: Tensor
+    owners: Tensor
+    lengths: Tensor
     behaviour: Tensor
+    weight: Tensor
     advantage: Tensor
+    reference: Tensor
+    values: Tensor
+    returns: Tensor
     fresh: Tensor
     proximal: Tensor | None
 
@@ -131,7 +145,10 @@ def make_pack(samples: list[Sample], version: int, slicing: Slicing) -> Pack:
     filler = -size % (slicing.ranks * slicing.unit)  # no sequence holds these, so they do nothing
     length = (size + filler) // slicing.ranks
     start = slicing.rank * length
-    places = np.concatenate(predictors) - start
+    responses = [sample.response for sample in samples]
+    versions = np.repeat(*np.array([span for r in responses for span in r.spans]).T)
+    sampled = versions != OBSERVED  # what an environment wrote is only ever input
+    places = np.concatenate(predictors)[sampled] - start
     ours = (places >= 0) & (places < length) & (not blank)
 
     def by_token(parts: list[np.ndarray]) -> Tensor:
@@ -141,23 +158,27 @@ def make_pack(samples: list[Sample], version: int, slicing: Slicing) -> Pack:
     def by_target(parts: list[np.ndarray], dtype: torch.dtype) -> Tensor:
         return torch.from_numpy(np.concatenate(parts)[ours]).to(dtype)
 
-    responses = [sample.response for sample in samples]
+    def column(name: str) -> Tensor:
+        parts = [np.full(n, getattr(s, name)) for s, n in zip(samples, lengths, strict=True)]
+        return by_target(parts, torch.float)
+
+    lengths = [response.sampled for response in responses]
+    targets = np.frombuffer(b"".join(r.tokens for r in responses), np.int32)
+    behaviour = np.frombuffer(b"".join(r.logprobs for r in responses), np.float32)
     proximal = [sample.proximal for sample in samples if sample.proximal is not None]
     return Pack(
         tokens=by_token(tokens),
         positions=by_token(positions),
         sequences=_as_sequences(list(groups.values()), filler),
         predictors=by_target([places], torch.long),
-        targets=by_target([np.frombuffer(r.tokens, np.int32) for r in responses], torch.long),
-        places=by_target([s.start + np.arange(s.response.length) for s in samples], torch.long),
-        behaviour=by_target(
-            [np.frombuffer(r.logprobs, np.float32) for r in responses], torch.float
-        ),
-        advantage=by_target(
-            [np.full(s.response.length, s.advantage) for s in samples], torch.float
-        ),
-        fresh=by_target(
-            [np.full(n, v == version) for r in responses for v, n in r.spans], torch.bool
-        ),
+        targets=by_target([targets[sampled]], torch.long),
+        places=by_target([s.start + np.arange(s.response.sampled) for s in samples], torch.long),
+        behaviour=by_target([behaviour[sampled]], torch.float),
+        owners=by_target([np.repeat(np.arange(len(samples)), lengths)], torch.long),
+        lengths=torch.tensor(lengths),
+        **{
+            name: column(name) for name in ("weight", "advantage", "reference", "values", "returns")
+        },
+        fresh=by_target([versions[sampled] == version], torch.bool),
         proximal=by_target(proximal, torch.float) if len(proximal) == len(samples) else None,
     )

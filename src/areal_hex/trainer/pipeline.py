@@ -10,7 +10,7 @@ from torch import Tensor
 
 from areal_hex.spec.plan import Trainer
 from areal_hex.trainer.groups import tensor_groups
-from areal_hex.trainer.model import Policy
+from areal_hex.trainer.model import Model
 
 Transfers = list[tuple[Tensor, int]]
 
@@ -30,7 +30,7 @@ class StageLink(P2PCommunicator):
     to rank `i` of its neighbour, counted round where that has fewer.
     """
 
-    def __init__(self, model: Policy, trainer: Trainer, device: torch.device) -> None:
+    def __init__(self, model: Model, trainer: Trainer, device: torch.device) -> None:
         super().__init__(model.pg_collection.pp, model.config)
         grids, stage = tensor_groups(trainer), self.pp_group.rank()
         ((row, self._place),) = np.argwhere(grids[stage] == dist.get_rank())
@@ -77,7 +77,7 @@ class TiedTable:
     the matching pieces from the ranks that hold those values at the pipeline's other end.
     """
 
-    def __init__(self, model: Policy, shards: dict[Any, slice], everyone: Any) -> None:
+    def __init__(self, model: Model, shards: dict[Any, slice], everyone: Any) -> None:
         """`shards` are this rank's runs of its flattened parameters."""
         self._pieces: Transfers = []
         tied = model.share_embeddings_and_output_weights

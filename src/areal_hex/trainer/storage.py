@@ -4,6 +4,7 @@ Nothing in the files depends on the parallel layout or on Megatron's release. Op
 shared out over replicas, so it passes through the gradient buffer, which is idle between steps.
 """
 
+import dataclasses
 import json
 import os
 import shutil
@@ -22,6 +23,8 @@ from areal_hex.spec.architecture import Shapes
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import RunFolder
 from areal_hex.trainer.learner import Learner
+from areal_hex.trainer.model import Model
+from areal_hex.trainer.network import Network, Progress
 from areal_hex.trainer.tensors import Pick, gradient, load_tensors, weight, whole_tensors
 from areal_hex.weights.flat import DTYPES, buckets, size_of
 
@@ -33,7 +36,7 @@ File = tuple[Path, dict[str, Tensor] | str]
 
 
 def _own_files(
-    learner: Learner, folder: Path, pick: Pick, dtype: torch.dtype, loads: list[int]
+    learner: Learner, model: Model, folder: Path, pick: Pick, dtype: torch.dtype, loads: list[int]
 ) -> Iterator[File]:
     """This rank's share of a model's files, in host memory.
 
@@ -43,13 +46,13 @@ def _own_files(
     files: list[tuple[int, Shapes]] = [
         (stage, shapes)
         for stage, layers in enumerate(plan.trainer.layer_ranges)
-        for shapes in buckets(plan.shape.tensors(layers), FILE_BYTES // dtype.itemsize)
+        for shapes in buckets(model.tensors(layers), FILE_BYTES // dtype.itemsize)
     ]
     names = [f"model-{n:05d}-of-{len(files):05d}.safetensors" for n in range(1, len(files) + 1)]
     if dist.get_rank() == 0:
         holders = {t: name for name, (_, held) in zip(names, files, strict=True) for t in held}
         index = {
-            "metadata": {"total_size": plan.shape.parameters * dtype.itemsize},
+            "metadata": {"total_size": sum(size_of(held) for _, held in files) * dtype.itemsize},
             "weight_map": holders,
         }
         yield folder / "model.safetensors.index.json", json.dumps(index, indent=2)
@@ -59,7 +62,7 @@ def _own_files(
         writer = loads.index(min(loads))
         loads[writer] += size_of(shapes)
         if writer // learner.block == learner.place // learner.block:
-            ours, whole = writer == learner.place, whole_tensors(learner.model, shapes, pick)
+            ours, whole = writer == learner.place, whole_tensors(model, shapes, pick)
             if tensors := {key: t.to("cpu", copy=True) for key, t in whole if ours}:
                 yield folder / name, tensors
         learner.on_progress()
@@ -82,29 +85,33 @@ def _write(path: Path, content: dict[str, Tensor] | str) -> None:
         raise RunError(f"could not write {path}: {error}") from error
 
 
-def _own_shards(learner: Learner, state: str) -> Iterator[tuple[Tensor, Tensor]]:
+def _own_shards(network: Network, state: str) -> Iterator[tuple[Tensor, Tensor]]:
     """This replica's pieces of one 32-bit state, each with its place in the gradient buffer."""
-    for distributed in learner.optimizer.chained_optimizers:
+    for distributed in network.optimizer.chained_optimizers:
         adam = distributed.optimizer
         for parameter, (group, index) in distributed.model_param_group_index_map.items():
             master = adam.param_groups[group]["params"][index]
             shard = master.data if state == "weights" else adam.state[master][state]
-            yield shard, parameter.main_grad.view(-1)[learner.shards[parameter]]
+            yield shard, parameter.main_grad.view(-1)[network.shards[parameter]]
 
 
 def _snapshot(learner: Learner, folder: Path) -> Iterator[File]:
     learner.drop_early_work()
     loads = _no_loads(learner)
-    for state in STATES:
-        learner.ddp.zero_grad_buffer()
-        for shard, place in _own_shards(learner, state):
-            place.copy_(shard)
-        for buffer in learner.ddp.buffers + learner.ddp.expert_parallel_buffers:
-            if buffer.data_parallel_group.size() > 1:
-                dist.all_reduce(buffer.grad_data, group=buffer.data_parallel_group)
-        yield from _own_files(learner, folder / state, gradient, torch.float32, loads)
-    if dist.get_rank() == 0:
-        yield folder / "optimizer.json", json.dumps({"updates": learner.updates})
+    for network in learner.networks:
+        ddp, prefix = network.ddp, network.model.prefix
+        for state in STATES:
+            ddp.zero_grad_buffer()
+            for shard, place in _own_shards(network, state):
+                place.copy_(shard)
+            for buffer in ddp.buffers + ddp.expert_parallel_buffers:
+                if buffer.data_parallel_group.size() > 1:
+                    dist.all_reduce(buffer.grad_data, group=buffer.data_parallel_group)
+            own = folder / f"{prefix}{state}"
+            yield from _own_files(learner, network.model, own, gradient, torch.float32, loads)
+        if dist.get_rank() == 0:
+            progress = json.dumps(dataclasses.asdict(network.progress))
+            yield folder / f"{prefix}optimizer.json", progress
 
 
 class Checkpoints:
@@ -136,22 +143,28 @@ class Checkpoints:
             raise RunError(cause.decode(errors="replace"))
 
 
-def load_checkpoint(learner: Learner, folder: Path) -> None:
-    learner.ddp.zero_grad_buffer()
-    learner.optimizer.step()  # makes Adam create its state; all that it changes is replaced below
+def _load(network: Network, folder: Path) -> None:
+    model, prefix = network.model, network.model.prefix
+    network.ddp.zero_grad_buffer()
+    network.optimizer.step()  # makes Adam create its state; all that it changes is replaced below
     for state in STATES:
-        load_tensors(learner.model, folder / state, gradient)
-        for shard, place in _own_shards(learner, state):
+        load_tensors(model, folder / f"{prefix}{state}", gradient)
+        for shard, place in _own_shards(network, state):
             shard.copy_(place)
-    load_tensors(learner.model, folder / "weights", weight)
-    learner.updates = json.loads((folder / "optimizer.json").read_text())["updates"]
-    for distributed in learner.optimizer.chained_optimizers:
+    load_tensors(model, folder / f"{prefix}weights", weight)
+    network.progress = Progress(**json.loads((folder / f"{prefix}optimizer.json").read_text()))
+    for distributed in network.optimizer.chained_optimizers:
         for group in distributed.optimizer.param_groups:
             if "step" in group:  # Transformer Engine's Adam counts by group, torch's by parameter
-                group["step"] = learner.updates
+                group["step"] = network.progress.updates
         for slot in distributed.optimizer.state.values():
             if "step" in slot:
-                slot["step"].fill_(learner.updates)
+                slot["step"].fill_(network.progress.updates)
+
+
+def load_checkpoint(learner: Learner, folder: Path) -> None:
+    for network in learner.networks:
+        _load(network, folder)
 
 
 def export_model(learner: Learner, run: RunFolder) -> None:
@@ -164,7 +177,7 @@ def export_model(learner: Learner, run: RunFolder) -> None:
         config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
         (draft / "config.json").write_text(json.dumps(config, indent=2))
     dist.barrier(learner.everyone)
-    for file in _own_files(learner, draft, weight, dtype, _no_loads(learner)):
+    for file in _own_files(learner, learner.policy.model, draft, weight, dtype, _no_loads(learner)):
         _write(*file)
     dist.barrier(learner.everyone)
     if dist.get_rank() == 0:

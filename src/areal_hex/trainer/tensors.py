@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from areal_hex.spec.architecture import EMBEDDING, HEAD, Shapes
-from areal_hex.trainer.model import Policy
+from areal_hex.trainer.model import VALUE_HEAD, Model
 from areal_hex.weights.flat import stored_tensors
 
 Pick = Callable[[Any], Tensor]
@@ -84,7 +84,7 @@ def _layer_parts(layer: Any, pick: Pick) -> dict[str, Part]:
     return parts | {f"mlp.{name}": part for name, part in _mlp_parts(mlp, pick).items()}
 
 
-def _parts(model: Policy, pick: Pick) -> dict[str, Part]:
+def _parts(model: Model, pick: Pick) -> dict[str, Part]:
     parts = {}
     if model.pre_process:
         parts[EMBEDDING] = Part(pick(model.embedding.word_embeddings.weight), 0)
@@ -94,23 +94,28 @@ def _parts(model: Policy, pick: Pick) -> dict[str, Part]:
     if model.post_process:
         parts["model.norm.weight"] = Part(pick(model.decoder.final_layernorm.weight), None)
         tied = model.share_embeddings_and_output_weights
-        parts[EMBEDDING if tied else HEAD] = Part(pick(model.head), 0)
+        name, axis = (VALUE_HEAD, None) if model.is_critic else (EMBEDDING if tied else HEAD, 0)
+        parts[name] = Part(pick(model.head), axis)
     return parts
 
 
-def load_tensors(model: Policy, folder: Path, pick: Pick = weight) -> None:
+def load_tensors(model: Model, folder: Path, pick: Pick, absent: str = "") -> None:
     tp, ep = model.pg_collection.tp, model.pg_collection.ep
     with stored_tensors(folder) as read:
         for name, (view, axis, owner) in _parts(model, pick).items():
-            if owner not in (None, ep.rank()):
+            if name == absent or owner not in (None, ep.rank()):
                 continue
             whole = read(name)
             part = whole if axis is None else whole.chunk(tp.size(), axis)[tp.rank()]
             view.copy_(part.reshape(view.shape))
 
 
+def load_start(model: Model, folder: Path) -> None:
+    load_tensors(model, folder, weight, absent=VALUE_HEAD)
+
+
 def whole_tensors(
-    model: Policy, shapes: Shapes, pick: Pick = weight
+    model: Model, shapes: Shapes, pick: Pick = weight
 ) -> Iterator[tuple[str, Tensor]]:
     """This stage's `shapes`, one at a time. A rank's tensor and expert groups must follow."""
     tp, ep, parts = model.pg_collection.tp, model.pg_collection.ep, _parts(model, pick)
