@@ -22,7 +22,7 @@ from areal_hex.spec.model import KNOWN_SHAPES, load_shape
 GPUS = ["a10", "a100-40", "a100-80", "b200", "h100", "h20", "h200", "h800", "l40s", "mi300x"]
 
 
-def random_problem(seed, fewest_gpus, most_gpus):
+def random_problem(seed, fewest_gpus, most_gpus, **algorithm):
     rng, small = random.Random(seed), most_gpus < 12
     pools = {}
     while (
@@ -55,7 +55,7 @@ def random_problem(seed, fewest_gpus, most_gpus):
         between_pools_gb_per_s=rng.choice([1.5, 3, 10]),
         services={"reward_workers": 64},
     )
-    algorithm = Algorithm(advantages=rng.choice(["batch", "group"]))
+    algorithm = Algorithm(**{"advantages": rng.choice(["batch", "group"])} | algorithm)
     return job.model_copy(update={"algorithm": algorithm}), cluster, load_shape(job.model)
 
 

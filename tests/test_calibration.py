@@ -179,6 +179,20 @@ def test_a_run_gives_its_lengths_and_their_growth(plan, tmp_path, calibrate):
     assert "never overwrites" in calibrate(run, expect=2)
 
 
+def test_a_run_with_other_models_filters_and_turns_is_read_as_such(tmp_path, calibrate):
+    algorithm = {"preset": "ppo", "kl": 0.1, "dynamic_sampling": True}
+    plan = plan_on({"a": POOL, "b": POOL}, algorithm=algorithm, placement={"stages": ["a"]})
+    metrics = write_run(tmp_path / "run", plan, plan.cluster, [1000] * 3) / "metrics.jsonl"
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+    half = steps[0]["response_tokens"] // 2
+    more = {"response_tokens": half, "observed_tokens": half}
+    more["filtered_groups"] = 3 * plan.job.batch.prompts
+    metrics.write_text("".join(json.dumps(step | more) + "\n" for step in steps))
+    assert calibrate(metrics.parent).count("1.00 × the prediction") == 2
+    lengths = load_job(tmp_path / "out/job.yaml").lengths
+    assert (lengths.response_mean, lengths.filtered_share) == (1000, 0.75)
+
+
 def test_steps_that_equal_rewards_let_the_trainer_skip_do_not_time_it(plan, tmp_path, calibrate):
     run = write_run(tmp_path / "run", plan, plan.cluster, [1000] * 3, grad_norm=0)
     sides = json.loads(calibrate(run, more=["--json"]))["sides"]

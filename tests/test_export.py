@@ -145,6 +145,13 @@ def test_settings_that_differ_from_the_plan_say_so(base):
     assert "could span two nodes" in wide.cannot_express[-1]
 
 
+def test_what_the_plan_counts_on_beside_the_placement_is_named(even):
+    job = Job(**even.job.model_dump() | {"algorithm": {"preset": "ppo", "kl": 0.1}})
+    found = export(even.model_copy(update={"job": job, "precision": "fp16"}), "verl")
+    assert found.settings and not export(even, "verl").not_carried
+    assert [what.split()[1] for what in found.not_carried] == ["fp16", "critic", "reference"]
+
+
 def test_the_advice_leads_to_settings(base, tmp_path):
     plan = placed(base, [("h100", 20, 1), ("h20", 8, 1)], [("h100", 1), *GENERATORS], dp=3)
     for name in SYSTEMS:

@@ -15,6 +15,7 @@ from areal_hex.planner.alternatives import alternatives
 from areal_hex.planner.generation import Generators, Held
 from areal_hex.planner.making import make_plan
 from areal_hex.planner.workload import describe
+from areal_hex.report.plan import print_plan
 from areal_hex.simulator.steady import simulate
 from areal_hex.spec.cluster import Cluster, Node, load_cluster
 from areal_hex.spec.errors import InputError
@@ -136,9 +137,17 @@ def test_shipped_jobs_plan_the_same_every_time(size, profile, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [*range(8), 40])
-def test_the_plan_equals_exhaustive_search_which_stays_below_the_bound(seed):
-    problem = random_problem(seed, 3, 5)
+@pytest.mark.parametrize(
+    ("seed", "algorithm"),
+    [
+        *((seed, {}) for seed in (*range(8), 40)),
+        (2, {"advantages": "gae", "kl": 0.01}),
+        (5, {"advantages": "gae"}),
+        (7, {"preset": "gspo", "kl": 0.01, "dynamic_sampling": True}),
+    ],
+)
+def test_the_plan_equals_exhaustive_search_which_stays_below_the_bound(seed, algorithm):
+    problem = random_problem(seed, 3, 5, **algorithm)
     everything = list(every_plan(*problem))
     if not everything:
         with pytest.raises(InputError, match="does not fit"):
@@ -155,6 +164,40 @@ def test_the_plan_equals_exhaustive_search_which_stays_below_the_bound(seed):
     target = max(everything)[0] * 0.6
     least = min(usd for rate, usd in everything if rate >= target)
     assert make_plan(*problem, target=target).predicted.usd_per_hour == pytest.approx(least)
+
+
+def test_a_critic_and_a_reference_take_memory_and_time(tmp_path, capsys):
+    pools = {"a": {"gpu": "h200", "gpus_per_node": 2}}
+    plain, held, judged = (
+        plan_of(SMALL, pools, algorithm=algorithm) for algorithm in ("areal", {"kl": 0.1}, "ppo")
+    )
+    shape, gb = plain.shape, [plan.trainer.stages[0].memory_gb for plan in (plain, held, judged)]
+    critic = shape.parameters - shape.table_parameters
+    assert gb[1] - gb[0] == pytest.approx(2 * shape.parameters / 1e9, abs=0.1)
+    assert gb[2] - gb[0] == pytest.approx((2 + 4 + 12) * critic / 1e9, abs=0.1)
+    # A forward pass is about a third of a step, and the head a seventh of a pass.
+    seconds = plain.predicted.training_seconds
+    assert held.predicted.training_seconds / seconds == pytest.approx(4 / 3, rel=0.04)
+    assert judged.predicted.training_seconds / seconds == pytest.approx(1 + 8 / 7, rel=0.04)
+
+    def host_gb(plan):
+        return sum(job.memory_gb_per_node for job in allocate(plan, RunFolder(tmp_path)))
+
+    assert host_gb(judged) - host_gb(plain) == pytest.approx(12 * critic / 1e9, abs=1)
+    print_plan(judged)
+    assert "with a critic" in capsys.readouterr().out
+    with pytest.raises(InputError, match=r"state \(with a critic and a reference model\)"):
+        plan_of(MEDIUM, pools, algorithm={"preset": "ppo", "kl": 0.1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [{"preset": "ppo", "kl": 0.1}, {"preset": "dapo"}])
+def test_the_simulator_agrees_on_further_models_and_filtered_groups(algorithm):
+    pools = {"a": {"gpu": "h100", "gpus_per_node": 8}}
+    job = {"batch": {"prompts": 64}, "lengths": {"filtered_share": 0.6}}
+    plain, plan = (plan_of(SMALL, pools, algorithm=a, **job) for a in ({}, algorithm))
+    assert plan.predicted.tokens_per_s < 0.8 * plain.predicted.tokens_per_s
+    assert simulate(plan, 15).tokens_per_s == pytest.approx(plan.predicted.tokens_per_s, rel=0.08)
 
 
 def test_arithmetic_trains_and_bandwidth_generates():

@@ -70,8 +70,8 @@ def costs(monkeypatch):
             lag_seconds=lambda generator: lag,
             grading_seconds=grade,
             update_seconds=0,
-            gradient_seconds=lambda lengths: train * len(lengths) / RESPONSES,
-            proximal_seconds=lambda lengths: proximal * len(lengths) / RESPONSES,
+            gradient_seconds=lambda lengths, later: train * len(lengths) / RESPONSES,
+            ahead_seconds=lambda lengths, later: later * proximal * len(lengths) / RESPONSES,
         )
         decode = DecodeCost((), 1, 0, cached, prefill, 0, swap)
         monkeypatch.setattr(workers, "TrainerCost", lambda plan: trainer)

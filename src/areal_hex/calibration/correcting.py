@@ -12,7 +12,7 @@ from areal_hex.costs.basis import Side
 from areal_hex.costs.fitting import fit_logarithms
 from areal_hex.costs.rounding import rounded
 from areal_hex.spec.cluster import Cluster, Correction, Link
-from areal_hex.spec.job import Job, Lengths
+from areal_hex.spec.job import MOST_FILTERED, Job, Lengths
 from areal_hex.spec.records import TrainerTiming
 from areal_hex.spec.run import RunFolder
 
@@ -96,6 +96,13 @@ def with_grading(cluster: Cluster, steps: Sequence[TrainerTiming]) -> Cluster:
     return cluster.model_copy(update={"services": services})
 
 
+def _filtered_share(runs: Sequence[RunFolder]) -> float | None:
+    runs = [run for run in runs if run.plan.job.algorithm.dynamic_sampling]
+    filtered = sum(step.filtered_groups for run in runs for step in run.steps())
+    trained = sum(run.plan.job.batch.prompts * len(run.steps()) for run in runs)
+    return min(round(filtered / (filtered + trained), DIGITS), MOST_FILTERED) if trained else None
+
+
 def measured_lengths(job: Job, runs: Sequence[RunFolder]) -> Lengths:
     """Only the keys that the runs show. Responses cut off early do not show their length."""
     longest, shown = job.generation.max_new_tokens, []
@@ -107,7 +114,7 @@ def measured_lengths(job: Job, runs: Sequence[RunFolder]) -> Lengths:
     values = {"prompt_mean": fmean(step.prompt_mean for run in runs for step in run.steps())}
     if shown:
         counts = np.array([step.responses for step in shown])
-        means = np.array([step.response_tokens for step in shown]) / counts
+        means = np.array([step.response_tokens + step.observed_tokens for step in shown]) / counts
         trend = np.full(len(shown), np.average(means, weights=counts))
         if len(runs) == 1 and len(shown) >= FEWEST_STEPS_FOR_A_TREND:
             order = np.arange(len(shown))
@@ -116,4 +123,5 @@ def measured_lengths(job: Job, runs: Sequence[RunFolder]) -> Lengths:
         variances = np.array([step.response_std for step in shown]) ** 2 + (means - trend) ** 2
         spread = np.sqrt(np.average(variances / trend**2, weights=counts))
         values |= {"response_mean": trend[0], "response_std": spread * trend[0]}
-    return Lengths(**{key: round(float(value), 1) for key, value in values.items()})
+    values = {key: round(float(value), 1) for key, value in values.items()}
+    return Lengths(**values, filtered_share=_filtered_share(runs))

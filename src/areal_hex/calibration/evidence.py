@@ -94,7 +94,7 @@ class Evidence:
     def _batch(self, step: int) -> list[np.ndarray]:
         """Minibatches of lengths with the step's own mean and spread."""
         record, job = self._records[step], self._plan.job
-        mean = record.response_tokens / record.responses
+        mean = (record.response_tokens + record.observed_tokens) / record.responses
         like = Lengths(record.prompt_mean, mean, record.response_std, job.generation.max_new_tokens)
         lengths = like.sample(np.random.default_rng(step), record.responses, 1).ravel()
         return np.array_split(lengths * mean / lengths.mean(), job.batch.minibatches)

@@ -38,6 +38,7 @@ def _resized(job: Job, prompts: float, length: float, longest: int) -> Job:
         update={
             "batch": batch.model_copy(update={"prompts": count, "minibatches": minibatches}),
             "generation": job.generation.model_copy(update={"max_new_tokens": tokens}),
+            "algorithm": job.algorithm.model_copy(update={"dynamic_sampling": False}),
             "lengths": Lengths(prompt_mean=job.lengths.prompt_mean, response_mean=mean),
         }
     )

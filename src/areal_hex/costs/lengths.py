@@ -10,6 +10,7 @@ from areal_hex.spec.architecture import Architecture
 from areal_hex.spec.job import Job
 
 USUAL_SPREAD = 0.7  # the standard deviation over the mean, where the job gives none
+USUALLY_FILTERED = 0.3  # of groups, by dynamic sampling. A guess
 _NORMAL = np.linspace(-5.5, 5.5, 441)
 _WEIGHTS = np.exp(-(_NORMAL**2) / 2) / np.exp(-(_NORMAL**2) / 2).sum()
 
@@ -64,6 +65,11 @@ class Lengths:
 
 
 _fitted = functools.lru_cache(maxsize=16)(Lengths)
+
+
+def filtered_share(job: Job) -> float:
+    given = job.lengths.filtered_share
+    return job.algorithm.dynamic_sampling * (USUALLY_FILTERED if given is None else given)
 
 
 def lengths_of(job: Job, shape: Architecture, progress: float = 0.5) -> Lengths:

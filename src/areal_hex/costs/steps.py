@@ -13,6 +13,7 @@ import numpy as np
 from areal_hex.costs.lengths import lengths_of
 from areal_hex.costs.links import IN_NODE, Update, transfer_seconds, weight_update
 from areal_hex.costs.packs import deal
+from areal_hex.costs.passes import Passes, ahead, learning
 from areal_hex.costs.training import stage_cost, update_seconds
 from areal_hex.spec.architecture import Architecture
 from areal_hex.spec.cluster import Cluster, Node, Pool
@@ -93,9 +94,9 @@ class StageModel:
         return self.pool.gpu.link_gb_per_s if network == IN_NODE else network / sharing
 
     def token_seconds(
-        self, pack_tokens: Any, position: Any, proximal: float, recompute: Any
+        self, pack_tokens: Any, position: Any, passes: Passes, recompute: Any
     ) -> tuple[Any, Any]:
-        """Of one layer and of the head. `proximal` is the share that needs a pass of its own."""
+        """Of one layer and of the head."""
         in_block = self.ep <= block_gpus(self.pool, self.tp, self.cp, self.ep)
         cost = stage_cost(
             self.shape,
@@ -112,15 +113,19 @@ class StageModel:
             ),
         )
         return (
-            cost.layer_forward * (1 + proximal + recompute) + cost.layer_backward,
-            cost.head_forward * (1 + proximal) + cost.head_backward,
+            cost.layer_forward * (passes.forwards + passes.gradients * (1 + recompute))
+            + cost.layer_backward * passes.gradients,
+            cost.head_forward * (passes.head_forwards + passes.head_gradients)
+            + cost.head_backward * passes.head_gradients
+            + cost.softmax * passes.softmaxes,
         )
 
-    def crossing_seconds(self, network: float, proximal: float) -> Any:
+    def crossing_seconds(self, network: float, passes: Passes) -> Any:
         """A token's way to a neighbouring stage and back. Each tensor rank sends a whole copy."""
         size = self.shape.hidden_size * BYTES_PER_VALUE[self.precision] / self.cp
         sharing = np.minimum(self.tp * self.cp * self.dp, self.pool.gpus_per_node)
-        return (2 + proximal) * transfer_seconds(size, self._gb_per_s(network, sharing))
+        crossings = 2 * passes.gradients + passes.forwards
+        return crossings * transfer_seconds(size, self._gb_per_s(network, sharing))
 
     def _update(self, parameters: float, ranks: int) -> Any:
         """For parameters split over `ranks` GPUs, each with a ring of its own."""
@@ -145,8 +150,16 @@ class StageModel:
         return transfer_seconds(size, self._gb_per_s(network, 1))
 
 
-def tables_in(shape: Architecture, first: Any, last: Any) -> Any:
-    return 1 * (first | last) if shape.tie_word_embeddings else 1 * first + 1 * last
+class Tables(NamedTuple):
+    """How many tables of the vocabulary a stage holds. The reference has as many as the policy."""
+
+    policy: Any
+    critic: Any
+
+
+def tables_in(shape: Architecture, critic: bool, first: Any, last: Any) -> Tables:
+    policy = 1 * (first | last) if shape.tie_word_embeddings else 1 * first + 1 * last
+    return Tables(policy, 1 * first if critic else 0)
 
 
 class TrainerCost:
@@ -154,7 +167,7 @@ class TrainerCost:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, trainer, pools = plan, plan.trainer, plan.cluster.pools
-        self._prompt = lengths_of(plan.job, plan.shape).prompt
+        self._prompt, self._algorithm = lengths_of(plan.job, plan.shape).prompt, plan.job.algorithm
         self._links = links_of(
             plan.cluster, [s.devices for s in trainer.stages], [g.devices for g in plan.generators]
         )
@@ -167,18 +180,19 @@ class TrainerCost:
         self.grading_seconds = plan.cluster.services.grading_seconds
         self.hold_seconds = self._weights(IN_NODE).hold
         self.update_seconds = max(map(self._update_seconds, range(len(self._models))))
-        """Of the optimiser, once for each minibatch."""
+        """Of the optimisers, once for each minibatch."""
 
     def _beside(self, stage: int) -> Sequence[float]:
         return self._links.onward[max(stage - 1, 0) : stage + 1]
 
     def _update_seconds(self, stage: int) -> float:
         model, last = self._models[stage], len(self._models) - 1
-        tables = tables_in(self._plan.shape, stage == 0, stage == last)
+        critic = self._algorithm.critic
+        tables = tables_in(self._plan.shape, critic, stage == 0, stage == last)
         return float(
-            self._plan.trainer.stages[stage].layers * model.layer_update_seconds()
-            + tables * model.table_update_seconds()
-            + (model.tying_seconds(self._beside(stage)[0]) if last and tables else 0)
+            self._plan.trainer.stages[stage].layers * (1 + critic) * model.layer_update_seconds()
+            + sum(tables) * model.table_update_seconds()
+            + (model.tying_seconds(self._beside(stage)[0]) if last and tables.policy else 0)
         )
 
     def _weights(self, network: float) -> Update:
@@ -210,16 +224,16 @@ class TrainerCost:
                 sums[:, replica, number] = own + copies * prompt, own, attending
         return sums
 
-    def _busy(self, response_lengths: Sequence[int], proximal: bool) -> np.ndarray:
+    def _busy(self, response_lengths: Sequence[int], passes: Passes) -> np.ndarray:
         """Seconds by stage, replica and pack."""
         trainer, last = self._plan.trainer, len(self._models) - 1
         tokens, responses, pairs = self._packs(np.ravel(response_lengths))
         busy = []
         for number, (stage, model) in enumerate(zip(trainer.stages, self._models, strict=True)):
             layer, head = model.token_seconds(
-                tokens.clip(1), pairs / tokens.clip(1), proximal, trainer.recompute
+                tokens.clip(1), pairs / tokens.clip(1), passes, trainer.recompute
             )
-            crossing = sum(model.crossing_seconds(link, proximal) for link in self._beside(number))
+            crossing = sum(model.crossing_seconds(link, passes) for link in self._beside(number))
             seconds = tokens * (stage.layers * layer + crossing)
             seconds += responses * head * (number == last)
             together = np.arange(stage.dp) // model.in_lockstep
@@ -227,22 +241,24 @@ class TrainerCost:
             busy.append(slowest[together])
         return np.array(busy)
 
-    def gradient_seconds(self, response_lengths: Sequence[int]) -> float:
-        """Forward and backward."""
-        return _play_pipeline(self._busy(response_lengths, False))
+    def gradient_seconds(self, response_lengths: Sequence[int], later: bool) -> float:
+        """Forward and backward. `later` is for all minibatches but a step's first."""
+        return _play_pipeline(self._busy(response_lengths, learning(self._algorithm, later)))
 
-    def proximal_seconds(self, response_lengths: Sequence[int]) -> float:
+    def ahead_seconds(self, response_lengths: Sequence[int], later: bool) -> float:
         """Forward alone, so a stage waits only for the one before it."""
-        busy = self._busy(response_lengths, True) - self._busy(response_lengths, False)
+        if not (passes := ahead(self._algorithm, later)).forwards:
+            return 0
+        busy = self._busy(response_lengths, passes)
         ends = np.zeros_like(busy[0])
         for stage in busy:
             own = stage.cumsum(1)
             ends = own + np.maximum.accumulate(ends - own + stage, axis=1)
         return float(ends.max())
 
-    def minibatch_seconds(self, response_lengths: Sequence[int], proximal: bool) -> float:
-        before = self.proximal_seconds(response_lengths) if proximal else 0
-        return before + self.gradient_seconds(response_lengths) + self.update_seconds
+    def minibatch_seconds(self, response_lengths: Sequence[int], later: bool) -> float:
+        before = self.ahead_seconds(response_lengths, later)
+        return before + self.gradient_seconds(response_lengths, later) + self.update_seconds
 
 
 def _play_pipeline(busy: np.ndarray) -> float:
@@ -251,9 +267,9 @@ def _play_pipeline(busy: np.ndarray) -> float:
     clock, forward = np.zeros((stages + 1, replicas)), np.zeros((stages + 1, replicas))
     for back in range(1 - stages, packs):
         for stage in reversed(range(stages)):
-            if 0 <= (ahead := back + stages - 1 - stage) < packs:
+            if 0 <= (pack := back + stages - 1 - stage) < packs:
                 start = np.maximum(clock[stage], forward[stage - 1])
-                clock[stage] = forward[stage] = start + busy[stage, :, ahead] / 3
+                clock[stage] = forward[stage] = start + busy[stage, :, pack] / 3
             if back >= 0:
                 start = np.maximum(clock[stage], clock[stage + 1])
                 clock[stage] = start + busy[stage, :, back] * 2 / 3

@@ -28,6 +28,8 @@ class StageCost:
     layer_backward: float
     head_forward: float
     head_backward: float
+    softmax: float
+    """A part of each of the head's two."""
 
 
 def _device(pool: Pool, precision: str) -> Device:
@@ -76,13 +78,15 @@ def stage_cost(
 
     table = model.table_parameters / tp
     head = 2 * table / cp * gpu.plain_flop
-    logits = model.vocab_size / gpus * gpu.logit + table * read
+    softmax = model.vocab_size / gpus * gpu.logit
+    logits = softmax + table * read
     return StageCost(
         layer_forward=matrices + attention + activations + either,
         # Fused attention computes its scores again on the way back.
         layer_backward=2 * (matrices + activations) + 2.5 * attention + either + held * accumulate,
         head_forward=head + logits,
         head_backward=2 * head + logits + table * accumulate,
+        softmax=softmax,
     )
 
 

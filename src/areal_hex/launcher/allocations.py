@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from huggingface_hub import constants
 
+from areal_hex.spec.architecture import HEAD
 from areal_hex.spec.cluster import Cluster, Node, Role, Slurm
 from areal_hex.spec.job import BYTES_PER_VALUE, Job
 from areal_hex.spec.machine import cores
@@ -72,7 +73,8 @@ def _gpu_processes(plan: Plan) -> list[_Wanted]:
     for stage, layers in zip(plan.trainer.stages, plan.trainer.layer_ranges, strict=True):
         batch_gb = _batch_gb(plan, BATCH_BYTES_PER_TOKEN + PACK_BYTES_PER_TOKEN / stage.dp)
         parameters = sum(map(math.prod, plan.shape.tensors(layers).values()))
-        state_gb = parameters * CHECKPOINT_BYTES / 1e9
+        critic = parameters - math.prod(plan.shape.tensors(layers).get(HEAD, (0,)))
+        state_gb = (parameters + critic * plan.job.algorithm.critic) * CHECKPOINT_BYTES / 1e9
         saving_gb = min(state_gb / len(stage.devices) + file_gb, state_gb)
         # A stage's first rank serves its weights, and finds changes against the version before.
         served_gb = parameters * value_gb * (2 + changes if changes else 1)

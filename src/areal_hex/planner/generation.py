@@ -193,7 +193,7 @@ class Generators:
             groups = np.floor(running[..., 0] / batch.responses_per_prompt + 1e-9)
             responses[..., 0] = running[..., 0] = groups * batch.responses_per_prompt
         best = responses.argmax(1)[:, None]
-        share = np.take_along_axis(responses, best, 1)[:, 0] / batch.responses
+        share = np.take_along_axis(responses, best, 1)[:, 0] / self._work.made_responses
         # Rounding must not make whole shares that sum to a batch fall short of it.
         return Capacity(share * (1 + 1e-12), np.take_along_axis(running, best, 1)[:, 0])
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from areal_hex.costs.basis import ROUGH, Side, basis
 from areal_hex.costs.hardware import GB
-from areal_hex.costs.lengths import lengths_of
+from areal_hex.costs.lengths import filtered_share, lengths_of
 from areal_hex.costs.links import Update
 from areal_hex.costs.rounding import rounded
 from areal_hex.costs.steps import Links, links_of
@@ -88,8 +88,9 @@ def time_step(
     elif not shared:
         unhurried = Generators(work, LOOSE_STALENESS).capacity(generation, Held()).share
         bottleneck = "staleness" if (counts @ unhurried).max() > 1.1 else "generation"
+    made_tokens = work.made_responses * work.lengths.response
     loads = {
-        kind: Load(n, generators.caches[kind], part * work.step_tokens / span)
+        kind: Load(n, generators.caches[kind], part * made_tokens / span)
         for kind, n, part in zip(generators.kinds, slots, share[:, gate], strict=True)
     }
     return Timing(split, update, generation, step, bottleneck, loads)
@@ -150,7 +151,7 @@ def write_up(work: Workload, pipeline: Pipeline, replicas: Sequence[Kind], bound
         for side, parts in sides.items()
         for name in sorted({part.pool for part in parts})
     ]
-    if job.max_staleness and not job.generation.interruptible:
+    if not job.generation.interruptible if job.max_staleness else filtered_share(job):
         bases.append(ROUGH)
     weakest = max(bases, key=lambda found: found.likely_error)
     rate, hours = work.step_tokens / timing.step, job.steps * mean_step / 3600

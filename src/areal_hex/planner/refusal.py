@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from areal_hex.costs.hardware import GB
+from areal_hex.costs.passes import other_models
 from areal_hex.planner.layouts import Layouts
 from areal_hex.planner.memory import Frame, stage_memory
 from areal_hex.planner.replicas import Kind, allowed_kinds, cache_tokens, replica_memory
@@ -43,10 +44,12 @@ def _fullest_stage(work: Workload, frame: Frame, kinds: list[Kind]) -> tuple[flo
     layers = 1 + np.bincount(loads_dealt // max(len(counts) - 1, 1), minlength=len(kinds))
     stage = int(loads[stages, layers - 1].argmax())
     memory, held = memories[stage], (layers[stage], tables[stage])
+    beside = other_models(work.job.algorithm)
     return loads[stage, held[0] - 1], (
         f"The leanest trainer found ({len(kinds)} stages, tp {kinds[stage].tp}, cp {frame.cp}, "
         f"dp {frame.dp}) needs, on a GPU of '{kinds[stage].pool}' with {held[0]} layers: "
         f"{memory.state(*held) / GB:.1f} GB of weights, gradients and optimiser state "
+        f"{f'(with {beside}) ' if beside else ''}"
         f"+ {memory.activations(*held, stage) / GB:.1f} GB of activations "
         f"+ {memory.reserve / GB:.1f} GB reserved "
         f"= {memory.total(*held, stage) / GB:.1f} GB of {pools[stage].gpu.memory_gb:g} GB."
@@ -105,12 +108,13 @@ def does_not_fit(work: Workload) -> InputError:
         sharing += f" {', '.join(work.left_out)} cannot compute in {work.precision}."
     if work.job.precision != "fp16" and not all(p.gpu.bf16 or p.device == "cpu" for p in pools):
         sharing += " With `precision: fp16`, every GPU computes in 16 bits."
-    pinned = work.job.placement != Placement()
+    pinned, beside = work.job.placement != Placement(), other_models(work.job.algorithm)
     return InputError(
         f"{work.job.model} does not fit this cluster{' with this `placement`' * pinned}: "
         f"{work.shape.parameters / 1e9:.2f} billion "
         f"parameters × {work.value_bytes} bytes = {work.weight_bytes / GB:.1f} GB of weights.\n"
         f"{_trainer(work, kind)}\n{_generator(work, kind)}\n{sharing} "
-        f"Use {'other pins, ' * pinned}more GPU memory, a smaller model, "
+        f"Use {'other pins, ' * pinned}{f'an algorithm without {beside}, ' if beside else ''}"
+        "more GPU memory, a smaller model, "
         "or a lower generation.max_new_tokens."
     )

@@ -1,7 +1,8 @@
 """How long a trainer's stages take for a step, and how many layers each can hold."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from areal_hex.costs.hardware import GB, active_parameters, attention_flops
 from areal_hex.costs.links import IN_NODE
 from areal_hex.costs.packs import PROMPT_COPY
-from areal_hex.costs.steps import ATTENDS_ONCE, Links, StageModel, tables_in
-from areal_hex.planner.memory import Frame, StageMemory, stage_memory
+from areal_hex.costs.steps import ATTENDS_ONCE, Links, StageModel, Tables, tables_in
+from areal_hex.planner.memory import Frame, stage_memory
 from areal_hex.planner.replicas import Kind
 from areal_hex.planner.workload import Workload
 
@@ -85,7 +86,7 @@ class StageTimes(NamedTuple):
         return 1 + (stages - 1) / self.packs + np.log2(stages) * self.waiting
 
     def linear(
-        self, stages: Any, following: Any, tables: Any, before: Any, after: Any
+        self, stages: Any, following: Any, tables: Tables, before: Any, after: Any
     ) -> tuple[Any, Any]:
         """Seconds without layers, and for each. `before` and `after` link it to its neighbours."""
 
@@ -97,7 +98,7 @@ class StageTimes(NamedTuple):
         busy = np.where(first, 0, crossing(before)) + np.where(last, self.head, crossing(after))
         link = np.where(first, after, before)
         tying = (first != last) * np.where(link == IN_NODE, self.tying_in_node, self.tying / link)
-        fixed = filling * busy + tables * self.table_update + tying
+        fixed = filling * busy + (tables.policy + tables.critic) * self.table_update + tying
         return fixed, filling * self.layer + self.layer_update
 
 
@@ -107,19 +108,19 @@ def stage_times(work: Workload, kind: Kind, frame: Frame, share: Share, link: fl
     model = StageModel(
         work.shape, work.precision, pool, kind.tp, frame.cp, frame.ep, frame.dp, link
     )
-    updates, proximal = batch.minibatches, 1 - 1 / batch.minibatches
+    updates, passes = batch.minibatches, work.passes
     layer, head = model.token_seconds(
-        share.tokens / share.packs, share.position, proximal, frame.recompute
+        share.tokens / share.packs, share.position, passes, frame.recompute
     )
     slowed = share.imbalance + np.log2(model.in_lockstep) * share.waiting
     tokens = updates * share.tokens * slowed
     return StageTimes(
         layer=tokens * layer,
         head=work.step_tokens / frame.dp * slowed * head,
-        layer_update=updates * model.layer_update_seconds(),
+        layer_update=updates * passes.gradients * model.layer_update_seconds(),
         table_update=updates * model.table_update_seconds(),
-        crossing=tokens * model.crossing_seconds(1, proximal),
-        crossing_in_node=tokens * model.crossing_seconds(IN_NODE, proximal),
+        crossing=tokens * model.crossing_seconds(1, passes),
+        crossing_in_node=tokens * model.crossing_seconds(IN_NODE, passes),
         tying=updates * model.tying_seconds(1),
         tying_in_node=updates * model.tying_seconds(IN_NODE),
         packs=share.packs,
@@ -127,8 +128,8 @@ def stage_times(work: Workload, kind: Kind, frame: Frame, share: Share, link: fl
     )
 
 
-def tables_at(work: Workload, stages: Any, following: Any) -> Any:
-    return tables_in(work.shape, following == stages - 1, following == 0)
+def tables_at(work: Workload, stages: Any, following: Any) -> Tables:
+    return tables_in(work.shape, work.job.algorithm.critic, following == stages - 1, following == 0)
 
 
 class Split(NamedTuple):
@@ -143,7 +144,7 @@ def split_layers(
     """The given `layers`, or those that make the slowest stage fastest, if they fit."""
     count, total, share = len(kinds), work.shape.num_hidden_layers, busiest_share(work, frame)
     neighbours, finishes = [IN_NODE, *links.onward, IN_NODE], []
-    memories: list[tuple[StageMemory, int, int]] = []
+    memories: list[Callable[[int], Any]] = []
     for stage, kind in enumerate(kinds):
         pool, following = work.pools[kind.pool], count - 1 - stage
         tables, memory = tables_at(work, count, following), stage_memory(work, pool, kind.tp, frame)
@@ -151,7 +152,7 @@ def split_layers(
         fixed, each = map(float, times.linear(count, following, tables, *neighbours[stage:][:2]))
         most = int(min(memory.most_layers(pool.gpu.memory_gb * GB, tables, following), total))
         finishes.append([fixed + n * each for n in range(1, most + 1)])
-        memories.append((memory, tables, following))
+        memories.append(functools.partial(memory.total, tables=tables, following=following))
     if not all(finishes) or sum(map(len, finishes)) < total:
         return None
     if not layers:
@@ -162,5 +163,5 @@ def split_layers(
     return Split(
         tuple(layers),
         max(row[n - 1] for row, n in zip(finishes, layers, strict=True)),
-        tuple(float(m.total(n, *place)) for n, (m, *place) in zip(layers, memories, strict=True)),
+        tuple(float(bytes_for(n)) for n, bytes_for in zip(layers, memories, strict=True)),
     )

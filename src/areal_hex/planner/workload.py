@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from areal_hex.costs.lengths import Lengths, lengths_of
+from areal_hex.costs.lengths import Lengths, filtered_share, lengths_of
 from areal_hex.costs.links import Update, weight_update
+from areal_hex.costs.passes import GRADIENT_PASSES, Passes, ahead, learning
 from areal_hex.spec.cluster import Cluster, Engine, Pool
 from areal_hex.spec.errors import InputError, suggestion
 from areal_hex.spec.job import BYTES_PER_VALUE, Job, Precision
@@ -11,7 +12,6 @@ from areal_hex.spec.model import ModelShape
 from areal_hex.spec.plan import context_tokens
 
 SIZES = (1, 2, 4, 8)  # of groups that must share a node. Each divides the next
-GRADIENT_PASSES = 3  # forward and backward
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,14 @@ class Workload:
         return self.job.batch.responses * self.lengths.response
 
     @property
+    def made_responses(self) -> float:
+        """In a step, with those that dynamic sampling filters."""
+        return self.job.batch.responses / (1 - filtered_share(self.job))
+
+    @property
     def reward_seconds(self) -> float:
         services = self.cluster.services
-        return self.job.batch.responses * services.grading_seconds / services.reward_workers
+        return self.made_responses * services.grading_seconds / services.reward_workers
 
     @property
     def left_out(self) -> list[str]:
@@ -62,11 +67,16 @@ class Workload:
         return pool.engine or ("sglang" if fits_sglang and self.shape.sglang_loads else "embedded")
 
     @property
+    def passes(self) -> Passes:
+        algorithm, later = self.job.algorithm, 1 - 1 / self.job.batch.minibatches
+        return ahead(algorithm, later).plus(learning(algorithm, later))
+
+    @property
     def early_share(self) -> float:
         """Of the trainer's work, what needs only some of a batch's groups. In forward passes."""
         minibatches, by_group = self.job.batch.minibatches, self.job.algorithm.judges_groups_alone
-        proximal = 1 - 1 / minibatches
-        return (proximal + by_group * GRADIENT_PASSES / minibatches) / (proximal + GRADIENT_PASSES)
+        passes = self.passes
+        return (passes.forwards + by_group * GRADIENT_PASSES / minibatches) / passes.as_forwards
 
     def update(self, source: str, network: float) -> Update:
         return weight_update(self.job, self.shape, self.precision, self.pools[source], network)

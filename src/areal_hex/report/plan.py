@@ -4,6 +4,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 
+from areal_hex.costs.lengths import filtered_share
+from areal_hex.costs.passes import other_models
 from areal_hex.report.terminal import duration, print_table, rate, say
 from areal_hex.spec.cluster import Pool
 from areal_hex.spec.plan import Alternative, Plan, node_of
@@ -79,6 +81,7 @@ def print_plan(plan: Plan) -> None:
         "snapshots": predicted.weight_seconds,
         "rewards": predicted.reward_seconds,
     }
+    beside, filtered = other_models(job.algorithm), filtered_share(job)
     facts = {
         "Devices": ", ".join(
             f"{used[n]} of {p.gpus} {n}{_remark(plan, p)}" for n, p in pools.items()
@@ -87,7 +90,8 @@ def print_plan(plan: Plan) -> None:
         "Trainer": f"dp {trainer.stages[0].dp}, "
         + "".join(f"{key} {n}, " for key, n in (("cp", trainer.cp), ("ep", trainer.ep)) if n > 1)
         + f"packs of {trainer.pack_tokens:,} tokens"
-        + (", recomputing activations" if trainer.recompute else ""),
+        + (", recomputing activations" if trainer.recompute else "")
+        + (f", with {beside} on the same GPUs" if beside else ""),
         "Speed": f"{rate(predicted.tokens_per_s)}, {duration(step)} a step; no plan"
         + (" at this price" if plan.goal.target else " in the budget" if plan.goal.budget else "")
         + f" is over {max(gap, 0.001):.1%} faster",
@@ -104,6 +108,9 @@ def print_plan(plan: Plan) -> None:
         + (AS_IF_INTERRUPTIBLE if job.max_staleness and not job.generation.interruptible else "")
         + ("" if job.lengths.response_mean else GUESSED_LENGTHS),
     }
+    if filtered:
+        guess = ", a guess: set lengths.filtered_share" * (job.lengths.filtered_share is None)
+        facts["Filtered"] = f"{filtered:.0%} of the groups are generated and not trained{guess}"
     say()
     for label, text in facts.items():
         say(f"{label:<11}{text}")

@@ -1,8 +1,10 @@
 """The modelled trainer and reward server."""
 
+import random
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from areal_hex.costs.lengths import filtered_share
 from areal_hex.costs.steps import TrainerCost
 from areal_hex.simulator.clock import Clock
 from areal_hex.simulator.generator import ModelledGenerator
@@ -56,15 +58,19 @@ class ModelledTrainer:
             lengths[done:start] + lengths[max(end, done) :],
         )
         self._prepared = len(lengths)
-        seconds = self._cost.proximal_seconds(later) if later else 0
+        seconds = self._cost.ahead_seconds(later, True) if later else 0
+        seconds += self._cost.ahead_seconds(first, False) if first else 0
         return seconds + (
-            self._cost.gradient_seconds(first) if first and self._early_gradient else 0
+            self._cost.gradient_seconds(first, False) if first and self._early_gradient else 0
         )
 
     def _step(self) -> float:
         left = self._minibatches + [self._first] * (not self._early_gradient)
         seconds = self._prepare() + self._plan.job.batch.minibatches * self._cost.update_seconds
-        seconds += sum(self._cost.gradient_seconds(self._lengths[slice(*part)]) for part in left)
+        seconds += sum(
+            self._cost.gradient_seconds(self._lengths[slice(*part)], part != self._first)
+            for part in left
+        )
         self._lengths, self._prepared = [], 0
         return seconds
 
@@ -87,17 +93,20 @@ class ModelledTrainer:
 
 
 class ModelledGraders:
+    """A group's first response is right, unless dynamic sampling is to filter the group."""
+
     def __init__(
         self, plan: Plan, clock: Clock, report: Callable[[m.Message], None], tally: dict[str, float]
     ) -> None:
         self._free_at = deque([0.0] * plan.cluster.services.reward_workers)
-        self._seconds = TrainerCost(plan).grading_seconds
+        self._seconds, self._filtered = TrainerCost(plan).grading_seconds, filtered_share(plan.job)
         self._clock, self._report, self._tally = clock, report, tally
 
     def grade(self, request: m.Grade) -> None:
         done = max(self._free_at.popleft(), self._clock.now) + self._seconds
         self._free_at.append(done)
-        self._clock.at(done, self._finish, m.Graded(request.group, request.index, 0))
+        right = not request.index and random.Random(request.group).random() >= self._filtered
+        self._clock.at(done, self._finish, m.Graded(request.group, request.index, float(right)))
 
     def _finish(self, graded: m.Graded) -> None:
         self._tally["grade"] += self._seconds

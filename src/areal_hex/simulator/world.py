@@ -27,9 +27,7 @@ class World:
         self.tally: dict[str, float] = defaultdict(float)
         self._clock = clock = Clock()
         self._tick_seconds = horizon_of(plan) / TICKS_PER_HORIZON
-        # Modelled rewards are all equal, and the plan already counts what would be filtered.
-        algorithm = plan.job.algorithm.model_copy(update={"dynamic_sampling": False})
-        job = plan.job.model_copy(update={"steps": ENDLESS, "algorithm": algorithm})
+        job = plan.job.model_copy(update={"steps": ENDLESS})
         self._controller = controller_for(
             plan.model_copy(update={"job": job}), lambda number: (0, 0, b""), LedgerState()
         )

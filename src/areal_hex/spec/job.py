@@ -23,6 +23,7 @@ from areal_hex.spec.reward import Environment, Located, Reward
 
 Precision = Literal["bf16", "fp16", "fp32"]
 BYTES_PER_VALUE: dict[Precision, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
+MOST_FILTERED = 0.95
 TensorParallel = Literal[1, 2, 4, 8]
 # Sampling settings of other systems, and the values at which they do nothing.
 NEUTRAL_SAMPLING: dict[str, tuple[float, ...]] = {
@@ -95,6 +96,7 @@ class Lengths(Section):
     response_mean: float | None = Field(None, ge=1)
     response_std: float | None = Field(None, ge=0)
     final_response_mean: float | None = Field(None, ge=1)
+    filtered_share: float | None = Field(None, ge=0, le=MOST_FILTERED)
 
 
 class Placement(Section):
