@@ -8,7 +8,7 @@ import numpy as np
 from areal_hex.generator.embedded import EmbeddedEngine
 from areal_hex.generator.engine import Engine
 from areal_hex.generator.updates import Updater
-from areal_hex.weights.rendezvous import claim_device
+from areal_hex.weights.device import claim_device
 from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context, run_role
 

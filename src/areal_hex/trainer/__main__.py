@@ -11,7 +11,7 @@ from areal_hex.trainer.learner import Learner
 from areal_hex.trainer.publishing import Publisher
 from areal_hex.trainer.ranks import SharedLink, join_ranks
 from areal_hex.trainer.storage import Checkpoints, export_model, load_checkpoint
-from areal_hex.weights.rendezvous import claim_device
+from areal_hex.weights.device import claim_device
 from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context, run_role
 

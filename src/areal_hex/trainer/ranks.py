@@ -1,5 +1,6 @@
 """The trainer's ranks meet, and all hear what the controller tells the first."""
 
+import socket
 import time
 from datetime import timedelta
 
@@ -7,16 +8,36 @@ import torch
 import torch.distributed as dist
 
 from areal_hex.spec.errors import RunError
-from areal_hex.weights.rendezvous import host_store, join_store
 from areal_hex.wire import addresses
 from areal_hex.wire.messages import CONTROLLER, TRAINER, Message
 from areal_hex.wire.process import Context
 from areal_hex.wire.sockets import decode, encode
 
 
+def _host_store(context: Context) -> dist.Store:
+    ip = addresses.own_ip()
+    listener = socket.create_server((ip, 0))  # left to itself, torch listens on every interface
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        ip,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=context.stall_seconds),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    addresses.publish(context.attempt, TRAINER, ip, port)
+    return store
+
+
+def _join_store(context: Context) -> dist.Store:
+    address = addresses.find(context.attempt, TRAINER, context.start_seconds)
+    return dist.TCPStore(address.ip, address.port, timeout=timedelta(seconds=context.stall_seconds))
+
+
 def join_ranks(context: Context, device: torch.device) -> None:
     rank, devices = context.index, context.plan.trainer.devices
-    store = join_store(context) if rank else host_store(context)
+    store = _join_store(context) if rank else _host_store(context)
     store.set(f"arrived/{rank}", "")
     # Ranks in another pool may still be queueing, for far longer than any collective should wait.
     seconds = context.job.timeouts.start_seconds
