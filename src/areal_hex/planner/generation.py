@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from areal_hex.costs.generation import decode_cost, generation_precision
+from areal_hex.costs.lengths import filtered_share
 from areal_hex.costs.links import IN_NODE
 from areal_hex.planner.backlog import Backlog
 from areal_hex.planner.replicas import allowed_kinds, cache_tokens
@@ -23,6 +24,7 @@ PRECISION = 5e-7
 GATES = np.linspace(0, 1, 17)  # for how much of a step the gate may stay open
 BURST = 1 / 8
 UNLUCKY_SIGMAS = 2
+REOPENING = 2  # the share of the way, over that of filtered groups
 DRAIN_PASSES = np.concatenate([[0], np.geomspace(0.005, 1, 30), [1.001, 1000]])  # of the longest
 
 
@@ -91,6 +93,13 @@ class Generators:
         # A stall waits for the longest response of all batches under way.
         self._longest = lengths.longest_of(work.job.batch.responses * (min(staleness, 64) + 1))
         values = np.minimum(lengths.values, self._longest)
+        # A filtered group is replaced when it ends. Without staleness, the step waits for the
+        # place with the most tries. With it, the latest start moves towards the step's end.
+        filtered, awaited = filtered_share(work.job), self._longest
+        self._reopened = min(REOPENING * filtered, 1) * (staleness > 0)
+        if filtered and not staleness:
+            tries = (1 - (1 - filtered ** np.arange(500)) ** work.job.batch.prompts).sum()
+            awaited = max(awaited, tries * lengths.longest_of(group))
         self._mean, self._passes = lengths.mean(values), DRAIN_PASSES * self._longest
         self._tokens, self._left = _drains(work, values, self._passes, staleness)
         occupied = np.diff(self._tokens) / np.diff(self._passes)
@@ -122,7 +131,7 @@ class Generators:
             # Some replica draws longer responses than the others, and the step waits for that one.
             chance = UNLUCKY_SIGMAS * spread / np.sqrt(full)
             loaded = 1 - cost.pass_seconds(1, 0) / self._pass[number]
-            self._needed[number] = self._longest * (1 + chance * loaded)
+            self._needed[number] = awaited * (1 + chance * loaded)
         self._cycle = np.maximum.accumulate(
             self._draining + self._refill[..., None] * self._left, axis=-1
         )
@@ -168,10 +177,11 @@ class Generators:
         passes = full / self._pass + np.interp(index + part, grid, self._passes)
         tokens = self._running * (full / self._pass + drained(self._tokens))
         # A response has `staleness` whole steps, and its last one until the trainer needs it.
-        last = step - lost - self._swap - self._refill * drained(self._left) - full
+        latest = full + self._reopened * (most - full)
+        last = step - lost - self._swap - self._refill * drained(self._left) - latest
         last -= self._backlog(early, full)
         last_passes = np.interp(sum(_locate(self._draining, last)), grid, self._passes)
-        last_passes += last.clip(-full, 0) / self._pass
+        last_passes += last.clip(-latest, 0) / self._pass
         spare = staleness * passes + last_passes - self._needed
 
         # The highest load that is in time lies between two of those worked out.
