@@ -150,7 +150,7 @@ def test_weights_that_belie_their_config_are_refused(family, change, cause, tmp_
 @pytest.mark.device
 @pytest.mark.parametrize(
     ("family", "precision", "placement"),
-    [("qwen3_moe", "fp32", {"stages": ["box"], "tp": 1, "dp": 2, "ep": 2})],
+    [("qwen2", "fp16", {}), ("qwen3_moe", "fp32", {"stages": ["box"], "tp": 1, "dp": 2, "ep": 2})],
 )
 def test_final_is_the_model_that_the_run_ended_with(family, precision, placement, tmp_path, device):
     """From bf16 files, with stacked experts, more rows than words, and defaults for sampling."""

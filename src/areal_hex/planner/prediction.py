@@ -151,7 +151,7 @@ def write_up(work: Workload, pipeline: Pipeline, replicas: Sequence[Kind], bound
         for side, parts in sides.items()
         for name in sorted({part.pool for part in parts})
     ]
-    if not job.generation.interruptible if job.max_staleness else filtered_share(job):
+    if filtered_share(job) or (job.max_staleness and not job.generation.interruptible):
         bases.append(ROUGH)
     weakest = max(bases, key=lambda found: found.likely_error)
     rate, hours = work.step_tokens / timing.step, job.steps * mean_step / 3600
