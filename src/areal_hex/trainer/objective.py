@@ -76,7 +76,8 @@ class Objective:
             return None
         moved = self.logprobs(model, pack, hidden) - pack.proximal
         sums = moved.new_zeros(len(pack.lengths)).index_add_(0, pack.owners, moved)
-        dist.all_reduce(sums, group=model.pg_collection.cp)
+        if (cp := model.pg_collection.cp).size() > 1:
+            dist.all_reduce(sums, group=cp)
         return (sums / pack.lengths)[pack.owners]
 
     def _scores(self, model: Model, pack: Pack, hidden: Tensor, *slopes: Any) -> Scores:
