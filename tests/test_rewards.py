@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import json
+import subprocess
 import sys
 from array import array
 from pathlib import Path
@@ -9,6 +10,7 @@ import psutil
 import pytest
 import tokenizers
 from aiohttp import web
+from support import COMMAND, cli, cli_json, wait_until
 
 from areal_hex.rewards.calls import Call, Failure, Given, Score, Setup, Turn
 from areal_hex.rewards.grader import Grader, Member, code_of, total
@@ -127,6 +129,9 @@ def score(data_source, solution_str, ground_truth, extra_info=None, **kwargs):
     "verl's own graders": """
 def score(solution_str, ground_truth, method="strict"):
     return (solution_str, ground_truth) == ("ab", 4)""",
+    "verl's batch": """
+def score(data_sources, solution_strs, ground_truths, extra_infos, **kwargs):
+    return [(data_sources, solution_strs, ground_truths) == (["gsm"], ["ab"], [4])]""",
     "areal": """
 from areal.utils import logging
 logger = logging.getLogger("Mine")
@@ -348,6 +353,44 @@ def test_a_remote_grader_is_retried_and_asked_many_things_at_once(monkeypatch):
     asyncio.run(run())
 
 
+@pytest.mark.slow
+def test_score(letters, tmp_path):
+    with_template(letters, TEMPLATE).save_pretrained(tmp_path / "model")
+    program = "```python\ndef f(x): return x + 1\n```"
+    rows = [
+        {"prompt": "3+4?", "answer": 7, "response": "</think>\\boxed{7}"},
+        {"prompt": "3+4?", "answer": 7, "response": "\\boxed{7}"},
+        {"test_list": ["assert f(1) == 2"], "response": "</think>" + program},
+        {"response": "7"},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "mine.py").write_text(
+        "def size(args, samples):\n"
+        "    print('no part of the JSON')\n"
+        "    return [{'score': len(samples), 'tokens': s.response_length} for s in samples]\n"
+    )
+    (tmp_path / "job.yaml").write_text(
+        "model: model\nreward: [auto, {use: mine.py:size, weight: 2}]"
+    )
+    *scores, failure = cli_json("score", "rows.jsonl", "--job", "job.yaml", cwd=tmp_path)
+    # The template opens the reasoning, and the second response never closes it.
+    assert [score["reward"] for score in scores] == [5, 4, 3]
+    assert scores[0]["parts"] == {"auto": 1, "size": 2, "size/tokens": 10}
+    assert failure["reward"] is None and "no answer" in failure["reason"]
+    summary = cli("score", "rows.jsonl", "--reward", "mine.py:size", cwd=tmp_path).stdout
+    assert "Failed: 4 crash" in summary and "give `score` a --model" in summary
+
+
+@pytest.mark.slow
+def test_workers_end_with_their_server(tmp_path):
+    reward = reward_of(tmp_path, MOODY + "score = plain")
+    (tmp_path / "rows.jsonl").write_text('{"response": "hang"}')
+    with subprocess.Popen([COMMAND, "score", tmp_path / "rows.jsonl", f"--reward={reward}"]) as run:
+        wait_until(lambda: (tmp_path / "pids").exists() and (tmp_path / "pids").read_text())
+        run.kill()
+    asyncio.run(until_gone((tmp_path / "pids").read_text().split()))
+
+
 def with_template(letters, template):
     from transformers import PreTrainedTokenizerFast
 
@@ -366,7 +409,8 @@ def with_template(letters, template):
     ],
 )
 def test_observed_tokens(template, role, prompt, ending, expected, letters):
-    observations = Observations(with_template(letters, template), role, {})
+    job = Job(model="m", environment={"use": "a.py:A", "role": role})
+    observations = Observations(with_template(letters, template), job)
     text, last = "7<|end|></think>", letters[0].token_to_id(ending)
     before, after = (letters[0].encode(part).ids for part in expected.split("{}"))
     ids = [*before, *text.encode(), *after]

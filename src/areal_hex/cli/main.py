@@ -12,6 +12,7 @@ from areal_hex.cli.export import export
 from areal_hex.cli.launch import launch
 from areal_hex.cli.plan import plan
 from areal_hex.cli.resume import resume
+from areal_hex.cli.score import score
 from areal_hex.cli.simulate import simulate
 from areal_hex.cli.status import status
 from areal_hex.cli.stop import stop
@@ -30,6 +31,7 @@ for command in (
     plan,
     simulate,
     export,
+    score,
     launch,
     status,
     cost_report,

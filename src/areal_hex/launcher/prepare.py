@@ -9,6 +9,7 @@ from typing import Any
 from areal_hex.data.checking import Check, Tell
 from areal_hex.data.lengths import Ruler
 from areal_hex.data.templates import TOKENIZER_FILES, Template, load_tokenizer
+from areal_hex.rewards.observations import Observations
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.model import model_folder, read_json
 from areal_hex.spec.plan import Plan
@@ -41,6 +42,8 @@ def _tools(plan: Plan, tokenizer: Any) -> tuple[Template, Ruler]:
     limit = min(job.data.max_prompt_tokens, room)
     fix = "raise data.max_prompt_tokens" if limit < room else "lower generation.max_new_tokens"
     ruler = Ruler(tokenizer.backend_tokenizer, plan.shape.vocab_size, limit, fix)
+    if job.environment:
+        Observations(tokenizer, job)  # it refuses a template that cannot carry on
     return Template(tokenizer, job.data), ruler
 
 

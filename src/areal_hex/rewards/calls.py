@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 LENGTH_BYTES = 8
+THINK = "<think>"
 
 
 class Code(Struct):
@@ -41,12 +42,13 @@ class Given(Struct):
 
 
 class Turn(Struct):
-    """What the model wrote."""
+    """What the model wrote. With `reasoning`, the prompt had opened a block of it."""
 
     tokens: bytes | None
     truncated: bool = False
     number: int = 1
     given: Given | None = None
+    reasoning: bool = False
 
 
 class Call(Struct):
@@ -100,6 +102,10 @@ class Waiting(Struct, tag=True):
 class Done(Struct, tag=True):
     number: int
     outcomes: list[Outcome]
+
+
+def opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THINK)
 
 
 def timed_out(seconds: float) -> Failure:

@@ -10,7 +10,7 @@ from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any
 
-from areal_hex.rewards.calls import Call, Code, Setup, Traits, Turn
+from areal_hex.rewards.calls import Call, Code, Setup, Traits
 from areal_hex.rewards.texts import Texts
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.prompts import Row
@@ -58,15 +58,19 @@ def _form_of(signature: Signature, use: str) -> str:
     names, first = signature.named, signature.positional
     if first[1:] and (first[0] == "args" or first[1] in ("sample", "samples")):
         return "slime"
-    if "solution_str" in names:
+    if names & {"solution_str", "solution_strs"}:
         return "verl"
-    if "response" in names and "prompt_ids" not in names:
+    if "response" in names and not names & {"prompt_ids", "completions"}:
         return "ours"
     if "prompt_ids" in first[2:3] or first[:2] == ["prompt", "completions"]:
         return "areal"
     if names & {"prompts", "completions", "completion_ids"}:
         return "trl"
-    if len(first) >= 4 and signature.any_keyword and not names & {"row", "ground_truth"}:
+    if (
+        len(first) >= 4
+        and signature.any_keyword
+        and not set(first[:4]) & {"answer", "row", "ground_truth"}
+    ):
         return "areal"
     if names & set(OFFERED["verl"]) or (not names and use.endswith("compute_score")):
         return "verl"
@@ -97,21 +101,24 @@ class Function:
         self._signature = signature = Signature(function, code.use)
         self.form = form = code.form or _form_of(signature, code.use)
         in_episodes = any(other.is_environment for other in setup.code.values())
+        # verl's batch manager gives a list under the plural of each name.
+        self._s = "s" * (form == "verl" and "solution_strs" in signature.named)
         if form in OFFERED:
+            offered = [n + self._s for n in OFFERED[form] if n != "environment" or in_episodes]
             advice = ". Give others in `args`, or say whose function it is with `form`"
-            offered = [name for name in OFFERED[form] if name != "environment" or in_episodes]
             signature.require([*offered, *code.args], advice)
         if len(signature.positional) < BY_POSITION.get(form, 0) and not signature.any_number:
             raise InputError(f"{code.use} must take {BY_POSITION[form]} arguments, as {form} gives")
-        if code.group and form not in ("trl", "slime"):
+        separable = form == "trl" or bool(self._s)
+        if code.group and not separable and form != "slime":
             raise InputError(f"{code.use} takes one response at a time; remove `group`")
         plural = form == "slime" and signature.positional[1:2] in (["samples"], ["group"])
-        group = form == "trl" or plural if code.group is None else code.group
-        self.batched = group or form == "trl"
+        group = separable or plural if code.group is None else code.group
+        self.batched = group or separable
         self.traits = Traits(
             waits=is_async(function) or bool(code.concurrency),
             group=group,
-            separable=form == "trl",
+            separable=separable,
             reads_environment=in_episodes and form == "ours" and "environment" in signature.named,
         )
         self.threaded = bool(code.concurrency) and not is_async(function)
@@ -121,7 +128,7 @@ class Function:
         rows = [copy.deepcopy(self._texts.row(call, turn)) for turn in call.turns]  # it may write
         match self.form:
             case "verl":
-                return self._verl(call.turns[0], rows[0])
+                return self._verl(call, rows)
             case "areal":
                 return self._areal(call, rows[0])
             case "trl":
@@ -135,14 +142,16 @@ class Function:
         wanted = self._signature.wanted(named | self._code.args, len(positional))
         return self._function(*positional, **wanted)
 
-    def _verl(self, turn: Turn, row: Row) -> Any:
-        columns = row.columns
-        graded, extra = columns.get("reward_model"), columns.get("extra_info") or {}
-        if isinstance(extra, dict):
-            extra |= {"num_turns": turn.number * 2, "rollout_reward_scores": {}}
-        truth = graded.get("ground_truth", row.answer) if isinstance(graded, dict) else row.answer
-        values = columns.get("data_source"), self._texts.bare(turn), truth, extra
-        return self._call(dict(zip(OFFERED["verl"], values, strict=True)))
+    def _verl(self, call: Call, rows: list[Row]) -> Any:
+        samples = []
+        for turn, (_, answer, columns, _) in zip(call.turns, rows, strict=True):
+            graded, extra = columns.get("reward_model"), columns.get("extra_info") or {}
+            if isinstance(extra, dict):
+                extra |= {"num_turns": 2 * turn.number, "rollout_reward_scores": {}}
+            truth = graded.get("ground_truth", answer) if isinstance(graded, dict) else answer
+            samples.append((columns.get("data_source"), self._texts.bare(turn), truth, extra))
+        values = map(list, zip(*samples, strict=True)) if self._s else samples[0]
+        return self._call({n + self._s: v for n, v in zip(OFFERED["verl"], values, strict=True)})
 
     def _areal(self, call: Call, row: Row) -> Any:
         texts, turn = self._texts, call.turns[0]

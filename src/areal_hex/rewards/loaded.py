@@ -11,6 +11,7 @@ import msgspec
 
 from areal_hex.rewards import loading
 from areal_hex.rewards.calls import (
+    THINK,
     Call,
     Code,
     Failure,
@@ -55,10 +56,11 @@ class BuiltIn:
 
     def __call__(self, call: Call, *_: Any) -> Any:
         row, response = self._texts.row(call, call.turns[0]), self._texts.said(call.turns[0])
+        response = THINK * call.turns[0].reasoning + response  # left open, it holds no answer
         if self._name == "code" or (self._code and cases_of(row.answer, row.columns)):
             return self._code.score(response, row.answer, row.columns, **self._limits)
         if row.answer is None:
-            raise ValueError(f"the row has no answer; its columns are {', '.join(row.columns)}")
+            raise ValueError(f"the row has no answer among its columns {list(row.columns)}")
         return self._maths.score(response, row.answer)
 
 

@@ -10,17 +10,24 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from areal_hex.rewards.calls import Code
+from areal_hex.rewards.texts import NoTokens
 from areal_hex.spec.errors import InputError, suggestion
 
 
 class Sample(SimpleNamespace):
     """For `slime.utils.types.Sample`."""
 
+    loss_mask = None
+
+    def __getattr__(self, name: str) -> Any:
+        raise NoTokens if name == "response_length" else AttributeError(f"sample.{name} is not set")
+
     class Status(enum.Enum):
         PENDING, COMPLETED, TRUNCATED = "pending", "completed", "truncated"
         ABORTED, FAILED = "aborted", "failed"
 
 
+PEERS = ("areal", "realhf", "slime", "trl", "verl")
 STAND_INS: dict[str, Any] = {
     "slime.utils.types": SimpleNamespace(Sample=Sample),
     "areal.utils.logging": logging,
@@ -47,6 +54,8 @@ def _run_file(file: str) -> ModuleType:
 
 
 def import_module(place: str) -> ModuleType:
+    if place.startswith("/") and not Path(place).is_file():
+        raise InputError(f"{place}: no such file")
     try:
         return _run_file(place) if place.startswith("/") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
@@ -55,7 +64,7 @@ def import_module(place: str) -> ModuleType:
             ours = place.startswith("areal_hex.")
             wanted = '".[train]"' if ours else error.name.partition(".")[0]
             problem += f"; install {wanted} for {sys.executable}"
-            problem += "" if ours else ", or drop the import if it only names a type"
+            problem += ", or drop the import if it only names a type" * (wanted in PEERS)
         raise InputError(" ".join(problem.split())) from None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from areal_hex.spec.errors import InputError
+from areal_hex.spec.job import Job
 
 SAID, OBSERVED = "@@said@@", "@@observed@@"
 LONGEST_TOKEN = 256  # characters; it only spares us tokenising what cannot fit
@@ -15,8 +16,10 @@ LONGEST_TOKEN = 256  # characters; it only spares us tokenising what cannot fit
 class Observations:
     """The template renders a made-up exchange, so nothing that it does to history matters."""
 
-    def __init__(self, tokenizer: Any, role: str, options: dict[str, Any]) -> None:
-        self._tokenizer, self._role, self._options = tokenizer, role, options
+    def __init__(self, tokenizer: Any, job: Job) -> None:
+        assert job.environment
+        self._tokenizer, self._options = tokenizer, job.data.template_options
+        self._role = role = job.environment.role
         self._added = {n: token.content for n, token in tokenizer.added_tokens_decoder.items()}
         stored = json.loads(tokenizer.backend_tokenizer.to_str())
         without: dict[str, Any] = {"added_tokens": [], "truncation": None, "padding": None}

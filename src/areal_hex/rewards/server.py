@@ -3,9 +3,10 @@
 import logging
 from array import array
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
-from areal_hex.rewards.calls import Call, Failure, Score, Turn
+from areal_hex.data.templates import load_tokenizer
+from areal_hex.rewards.calls import Call, Failure, Score, Turn, opens_reasoning
 from areal_hex.rewards.episodes import Episode
 from areal_hex.rewards.grader import ENVIRONMENT, Grader, Member, setup_of
 from areal_hex.rewards.observations import Observations
@@ -14,11 +15,6 @@ from areal_hex.spec.prompts import Prompts
 from areal_hex.spec.records import GradingFault
 from areal_hex.spec.run import RunFolder
 from areal_hex.wire.messages import Grade, Graded, GradingFailed, Message, Observed
-
-
-def observations_of(job: Job, tokenizer: Any) -> Observations:
-    assert job.environment
-    return Observations(tokenizer, job.environment.role, job.data.template_options)
 
 
 class Server:
@@ -36,10 +32,7 @@ class Server:
     async def ready(self) -> None:
         await self._grader.ready()
         if self._job.environment:
-            from transformers import PreTrainedTokenizerFast
-
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(self._run.model)
-            self._observations = observations_of(self._job, tokenizer)
+            self._observations = Observations(load_tokenizer(self._run.model), self._job)
 
     async def answer(self, request: Grade) -> None:
         job, key = self._job, (request.group, request.index)
@@ -48,6 +41,7 @@ class Server:
         )
         size = (job.evaluation if request.held_out else job.batch).responses_per_prompt
         member, turn = Member(*key, size), Turn(request.tokens, truncated=request.truncated)
+        turn.reasoning = opens_reasoning(self._prompts[request.held_out].text(request.row))
         call = Call(0, request.row, [turn], request.held_out, key, request.step)
         if not job.environment:
             return self._report(request, await self._grader.grade(reward, call, member))

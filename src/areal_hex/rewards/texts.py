@@ -17,10 +17,13 @@ ROWS_KEPT = 16
 class NoTokens(BaseException):
     """Not an `Exception`, which many reward functions turn into a score of 0."""
 
+    def __str__(self) -> str:
+        return "the reward reads token ids; give `score` a --model or a --job"
+
 
 class _Unknown(list[int]):
     def _refuse(self, *_: Any) -> NoReturn:
-        raise NoTokens("the reward reads token ids; give `score` a --model or a --job")
+        raise NoTokens
 
     __len__ = __iter__ = __getitem__ = __contains__ = __add__ = __radd__ = __eq__ = _refuse
 

@@ -207,8 +207,9 @@ def _from_here(setting: str) -> str:
     """A path typed after `--set` counts from the current folder, as in any shell command."""
     key, _, value = setting.partition("=")
     located: Any = {"reward": Reward, "environment": Environment}.get(key.strip().lower())
-    if located and (written := parse_yaml(value, f"--set {key}")):
-        return f"{key}={validate(located, written, Path(f'--set {key}')).model_dump_json()}"
+    if located and value != "null":
+        written = parse_yaml(value, f"--set {key}") if value[:1] in set("[{\"'") else value
+        return f"{key}={validate(located, written, Path(key)).model_dump_json()}"
     if (name := key.strip().lower()) in ("data.train", "data.eval"):
         sources = sources_typed(name.removeprefix("data."), value)
         return f"{key}={json.dumps(sources, ensure_ascii=False)}"

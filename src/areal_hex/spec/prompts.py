@@ -94,9 +94,12 @@ class Prompts:
     def row(self, row: int) -> Row:
         return Row(**msgspec.json.decode(self._read(row, 0)))
 
+    def text(self, row: int) -> str:
+        return self._read(row, 1).decode()
+
     def tokens(self, row: int) -> bytes:
         """Made on demand: of a large data set, most runs use a small part."""
-        text, add_start = self._read(row, 1).decode(), bool(self._index["add_start"][row])
+        text, add_start = self.text(row), bool(self._index["add_start"][row])
         ids = self._tokenizer.encode(text, add_special_tokens=add_start).ids
         return np.array(ids, "<i4").tobytes()
 
