@@ -153,6 +153,7 @@ def test_the_habits_of_contest_programs_work(program):
         ),
         ("f = lambda: 1 / 0", "try:\n  f()\n  assert False\nexcept ArithmeticError:\n  pass"),
         ("sum = lambda a, b: a + b", "assert sum(1, 2) == 3"),
+        ("f = tuple", "assert f([1]) == (1,)"),
     ],
 )
 def test_assertions_reach_more_than_numbers(program, test):

@@ -8,6 +8,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+MESSAGE_BYTES = 64 << 20
 TYPES = {kind.__name__: kind for kind in (bool, int, float, str, bytes, list, tuple, set, dict)}
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 MAPPINGS = (collections.OrderedDict, collections.Counter, dict)
@@ -60,4 +61,4 @@ class Channel:
         self._writer.flush()
 
     def receive(self) -> Any:
-        return json.loads(self._reader.readline().decode(), object_hook=self._built)
+        return json.loads(self._reader.readline(MESSAGE_BYTES).decode(), object_hook=self._built)

@@ -86,7 +86,7 @@ def score(
     answer: Any,
     row: Mapping[str, Any],
     *,
-    test_seconds: float = 6.0,
+    test_seconds: float = 10.0,
     total_seconds: float = 50.0,
     memory_mb: int = MEMORY_MB,
 ) -> float:
@@ -121,7 +121,7 @@ def _run(source: str, seconds: float) -> str:
     return text
 
 
-def run_python(source: str, seconds: float = 6.0) -> str:
+def run_python(source: str, seconds: float = 10.0) -> str:
     """What a script printed, with its error if any. The middle of a long text is left out."""
     check_isolation()
     return _run(source, seconds)

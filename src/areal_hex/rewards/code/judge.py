@@ -71,7 +71,7 @@ class Link:
             error, result, after = self._channel.receive()
         except Exception:  # no test may catch the program's death and go on
             os._exit(FAILED)
-        self.called |= operation == "call"
+        self.called |= operation == "call" or isinstance(result, type)  # as in `f = tuple`
         if error is not None:
             kind = getattr(builtins, error)
             ends_a_loop = kind is StopIteration and operation != "next"

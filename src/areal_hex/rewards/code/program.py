@@ -71,7 +71,8 @@ def run(source: str, as_tool: bool) -> int:
 def serve(descriptor: int, given: str, source: str) -> None:
     """Answers the judge, to whom the program's module is object 0."""
     names = _module("solution")
-    define(given, names)
+    if not source.startswith(given):
+        define(given, names)
     exec(compile(source, FILE, "exec"), names)
     objects, numbers = [sys.modules["solution"]], dict[int, int]()
 
