@@ -11,7 +11,7 @@ from areal_hex.rewards.maths import formulas, score
 # A reference, then after ✓ the answers that earn 1, and after ✗ those that earn 0.
 KINDS = r"""
 7 ✓ 7.0 ¦ +7 ¦ 07 ¦ \text{7} ¦ seven ¦ x = 7 ¦ 3 + 4 = 7 ¦ \frac{14}{2} ¦ \sqrt{49} ¦ ７ ¦ \mathbf{7}
-7 ✗ -7 ¦ 7.0000001 ¦ 3 + 4 ¦ 7x ¦ 7\sqrt(2) ¦ \pm 7 ¦ x > 7 ¦ 7! ¦ 7 million ¦ 7 squared ¦ 1 7 ¦ 7^2
+7 ✗ (8-1) \times 1 ¦ \frac{13}{2}+\frac12 ¦ -7 ¦ 7.0000001 ¦ 3 + 4 ¦ 7x ¦ 7\sqrt(2) ¦ \pm 7 ¦ x > 7 ¦ 7! ¦ 7 million ¦ 7 squared ¦ 1 7 ¦ 7^2
 7 ✗ 7 or 8 ¦ 8, 7 ¦ 7 \text{ or more} ¦ \text{not } 7 ¦ 8 \approx 7 ¦ (7, 7) ¦ x \ne 7 ¦ 7 \text{ maybe}
 5 ✓ \log_2 32 ¦ \lfloor 5.5 \rfloor ¦ |-5| ¦ \ln e^5 ¦ \binom{5}{1} ¦ 10\sin 30^\circ ✗ 2(3) ¦ 5i
 0 ✓ \sin\pi ¦ -0 ¦ \sqrt2\sqrt2 - 2 ✗ 10^{-200} ¦ e^{-1000} ¦ \emptyset ¦ 0/0
@@ -96,6 +96,16 @@ Yes ✓ \text{yes} ¦ Yes, it is possible ✗ No ¦ yes or no ¦ Yes, or maybe n
 mn-m ✓ m(n-1) ✗ mnm ¦ mn - m \text{ when n is even}
 {x}^{2}-{y} ✓ -y+x^2 ¦ {x^2}-y ✗ x^2-{y}^2 ¦ {}
 e ✓ \exp(1) ¦ {e} ✗ 1{} ¦ {{}}
+f'(x)=3 m ✓ m \cdot 3 ¦ \frac{dy}{dx}=3m ✗ 3m^2
+e^x+C ✓ c+\exp(x) ✗ e^x ¦ e^x+x
+\lg 2 + \operatorname{tg}\eta ✓ \tan\eta+\log_{10}2 ✗ \tan\eta+\ln 2
+\sqrt\frac12 ✓ \frac{\sqrt2}{2} ✗ \frac12
+n \ge 3 ✓ \text{all integers } n \geq 3 ¦ \text{for all } n \ge 3 ✗ \text{all odd } n \ge 3
+y^2=4x \ (x\ne0) ✓ 4x=y^2 \text{ for } x \neq 0 ✗ y^2=4x ¦ y^2=4x, x>0
+f \equiv 0 ✓ f(x)=0 ✗ f \equiv 1
+(1) 3; (2) 5 ✓ 3, 5 ✗ 3, 10
+A(1,2) ✓ (1, 2) ✗ A(2,1)
+0.75 ✓ \frac34 \text{ (or } 75\%) ✗ \frac34 \text{ (or } 70\%)
 2e-1 ✓ -1+2e ✗ 0.2
 \frac{x}{2}+1 ✓ 1/2x + 1 ✗ \frac{1}{2x}+1
 \log_23 ✓ \frac{\ln3}{\ln2} ¦ \log_{2}{3} ✗ \log_3 2
@@ -120,6 +130,7 @@ def cases(line):
 TABLE = [cases(line) for line in KINDS.strip().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reference", "right", "wrong"), TABLE, ids=[row[0] for row in TABLE])
 def test_kinds_of_answer(reference, right, wrong):
     for form in ("So \\boxed{%s}.", "The answer is %s", "%s"):
@@ -209,6 +220,7 @@ def test_a_reference_without_an_answer_is_a_failure(reference):
         score("7", reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "answer",
     [
@@ -244,6 +256,7 @@ def test_the_parser_sees_none_of_a_responses_own_text(monkeypatch):
     assert not any(word in shape for shape in shapes for word in ("import", "eval", "exit", "12"))
 
 
+@pytest.mark.slow
 def test_random_text_never_raises():
     chance = random.Random(0)
     pieces = re.findall(r"\\[a-z]+|\w+|.", KINDS.replace("¦", ""))

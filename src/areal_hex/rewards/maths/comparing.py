@@ -173,6 +173,8 @@ def _dummies(answer: Answer) -> set[str]:
     if answer.kind == "named" and "(" in answer.text[1:]:
         return found | letters(answer.text.partition("(")[2]) | {"c", "C"}
     periodic = answer.kind == "atom" and ("\\pi" in answer.text or "°" in answer.text + answer.unit)
+    if re.search(r"\+ ?C$", answer.text):
+        found.add("C")
     return found | (set("kn") if periodic else set())
 
 

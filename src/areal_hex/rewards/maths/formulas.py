@@ -23,14 +23,17 @@ _NOISE = mp.mpf(10) ** -100
 _MOST_BITS, _MOST_TOKENS, _DEEPEST = 100_000, 150, 6
 
 DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
-_GREEK = "alpha|beta|gamma|delta|epsilon|theta|lambda|mu|nu|rho|sigma|tau|phi|psi|omega|ell"
+_GREEK = (
+    "alpha|beta|gamma|[dD]elta|epsilon|zeta|eta|theta|kappa|lambda|mu|nu|xi|rho|sigma|tau|phi|chi"
+    "|psi|[oO]mega|ell"
+)
 LETTER = rf"(?:[a-zA-Z]|\\(?:{_GREEK})(?![a-z]))(?:_(?:\d+|[a-zA-Z]|\{{[^{{}}]+\}}))?"
 _PLAIN = re.compile(rf"([-+]?) ?(?:({DECIMAL})(?:/({DECIMAL}))?|\\frac\{{(-?\d+)\}}\{{(\d+)\}})")
 _TOKEN = re.compile(
     rf"\s*(?:(?P<number>[2-9](?=e-[12]\b)|{DECIMAL}(?:(?:e-?|E[-+]?|e\+(?=\d\d))\d{{1,4}}(?!\d))?)"
     rf"|(?P<letter>{LETTER}|\\pi|∞)|(?P<sign>[-+*/^_()\[\]{{}}|]|!(?!!)"
     r"|\\(?:frac|binom|sqrt|[lr]floor|[lr]ceil|(?:sin|cos|tan)h|(?:arc)?(?:sin|cos|tan|cot)"
-    r"|sec|csc|ln|lg|log|exp)))"
+    r"|sec|csc|ln|log|exp)))"
 )
 _CONSTANTS = {"\\pi": +mp.pi, "e": +mp.e, "i": mp.j, "∞": mp.inf}
 _OPENING, _CLOSING = {"(", "[", "{", r"\lfloor", r"\lceil"}, {")", "]", "}", r"\rfloor", r"\rceil"}

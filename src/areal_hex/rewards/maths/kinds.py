@@ -36,14 +36,19 @@ class Answer:
 
 _MOST_SIGNS = 4  # each ± doubles an answer
 _FILLER = re.compile(
-    r"(?i)^(?:(?:only|about|approximately|exactly|option|choice|both|all|the(?= \d))\b|≈) ?"
+    r"(?i)^(?:(?:only|about|approximately|exactly|option|choice|both|the(?= \d))\b|≈) ?"
     r"|^(?:the )?(?:final )?answer(?: is\b| ?:) ?| only$"
+    r"|^(?:(?:for )?(?:all|any|every) )?"
+    r"(?:(?:real |positive )?(?:integer|number)s? )?(?=\w ?[<>≤≥≠])"
 )
 _LABEL = re.compile(
     rf"(?i)(?!.*\b(?:not|no|or|if|{DOUBT})\b)([a-z]{{3}}[a-z ]*?) ?(?:\bis\b|\bare\b|:|=) ?(.+)"
 )
 _CHOICE = re.compile(r"(?:\( ?([A-J]) ?\)|([A-J]) ?(?:\)|[.:] (?![A-Z]\b)))[.: ]*(.*)")
-_NAME = re.compile(rf"{LETTER}(?: ?\([\w, ]+\))?|(?:m? ?\\angle ?)?[A-Z]{{1,4}}")
+_NAME = re.compile(
+    rf"{LETTER}(?:'*|\^\{{-1\}})(?: ?\([\w, ]+\))?|(?:m? ?\\angle ?)?[A-Z]{{1,4}}"
+    r"|\\frac\{d\w\}\{d\w\}"
+)
 _MATRIX = re.compile(r"([^=]*?)[(\[]? ?\\begin\{([pb]?matrix|array|cases)\}(.*)\\end\{\2\} ?[)\]]?")
 _NAMES = rf"{LETTER}(?: ?, ?{LETTER})*"
 _DOMAIN = (
@@ -135,7 +140,7 @@ def _matrix(factor: str, environment: str, body: str) -> Answer:
         if any(re.search(r"&(?! ?=)", row) for row in rows):
             rows = [re.sub(r",? ?& ?(?:if|for|when)?", ",", f"({row})") for row in rows]
         return _list(",".join(rows).replace("&", ""))
-    cell = f"({'-1' if factor == '-' else factor})*({{}})" if factor else "{}"
+    cell = f"({'-1' if factor == '-' else factor})({{}})" if factor else "{}"
     cells = [[_item(c.join(cell.rsplit("{}", 1))) for c in row.split("&")] for row in rows]
     return Answer("matrix", tuple(Answer("()", tuple(row)) for row in cells))
 
@@ -158,7 +163,7 @@ def _item(text: str) -> Answer:
         return Answer("choice", content, choice[1] or choice[2])
     if label := _LABEL.fullmatch(text):
         return Answer("named", (_item(label[2]),), label[1].lower().removeprefix("the "))
-    if inside := _inside(text):
+    if inside := _inside(re.sub(r"^[A-Z] ?(?=\([^a-z]*,)", "", text)):  # a point may bear a name
         return _bracketed(*inside)
     sides, signs = _split(text, "[=∈<>≤≥≠]")
     if signs == ["∈"]:

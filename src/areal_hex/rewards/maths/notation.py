@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-FUNCTIONS = "sqrt|pi|(?:arc)?(?:sin|cos|tan|cot)|sinh|cosh|tanh|sec(?= ?[(x])|csc|ln|lg|log|exp"
+FUNCTIONS = "sqrt|pi|(?:arc)?(?:sin|cos|tan|cot)|sinh|cosh|tanh|sec(?= ?[(x])|csc|ln|log|exp"
 NUMBERS = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
 DOUBT = "maybe|perhaps|possibly|probably|alternatively|either|could|might"
 
@@ -37,6 +37,7 @@ _COMMANDS = {
     r"\frac": "dfrac tfrac cfrac",
     r"\binom": "dbinom tbinom",
     r"\phi": "varphi",
+    r"\log": "lg",
     " ": "quad qquad displaystyle textstyle rm bf",
     "": "left right big Big bigg Bigg bigl bigr Bigl Bigr",
 }
@@ -75,6 +76,7 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     # A backslash that JSON took for an escape.
     (r"\t(?=ext|imes|heta)|\f(?=rac)|\x08(?=oxed|egin)",
      lambda m: "\\" + "tfb"["\t\f\b".index(m[0])]),
+    # Marks in numbers, matrix rows, money, delimiters, spaces and synonyms.
     (r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3}(?!\d))", ""),
     (r"(?<=\d)\{,\}", "."),
     (r"\\\\(?:\[\d+\w\w\])?", "¶"),
@@ -83,14 +85,23 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\\[,;: ]|\s+", " "),
     (r"\\([a-zA-Z]+)", lambda m: _SPELLING.get(m[1], m[0])),
     (r"\^ ?\{ ?(?:\\circ|°) ?\}|\^? ?\\circ", "°"),
+    # Text loses its wrapping, but the m of 5\text{ m} stays a unit.
     (rf"(?:(?<=[\d}}])|(?<=\\pi)) *{_TEXT}\{{ *([mgshlLNJWVAKCF])(?= *[}}/])", r"\\text{unit\1"),
     *[(rf"{_TEXT} ?{_GROUP}", r" \1 ")] * 2,
     (r" +", " "),
+    # Vectors, congruences, and \log_23, which is the logarithm of 3.
     (r"(?i)\bnegative (?=[\d\\])", "-"),
     (r"\\(?:vec|overrightarrow|hat) ?(?:\{ ?(\w+) ?\}|(\w))", r"v_{\1\2}"),
     (r"\(? ?\\?\b[pb]?mod\b ?\{?(\w+)\}? ?\)?", r"\\pmod{\1}"),
     (r"\\log_(\d)(\d+)(?! ?[\w({\\])", r"\\log_\1 \2"),
-    (r"(?<![a-z]) \( ?([a-zA-Z]{3}[a-zA-Z ]*)\) ?$", r" \1"),
+    # Remarks: 4 (cm), 3/4 (or 75%), y = x (x > 0), and the numbers of (1) 3; (2) 5.
+    (r"(?<![a-z]) \( ?([a-zA-Z]{3}[a-zA-Z ]*|[ck]m|kg) ?\) ?$", r" \1"),
+    (r" \( ?or ([^()]+)\) ?$", r" or \1"),
+    (r"(?<=[^,=∈ ])(?<!or)(?: ?\(([^()]+[<>≤≥≠][^()]+)\)|,? (?:for|where|with) (?=\w ?[<>≤≥≠]))",
+     r", \1"),
+    (r"(?:^|(?<=[;,])) ?\((?:\d|i+)\) +(?=[\w\\-])", ""),
+    # Plain text and Unicode.
+    (r"(?<![\w\\])([fg](?:\(\w\))?) ?\\equiv", r"\1 ="),
     (r"(?i)^ ?(day|page|quadrant|(?:in|de)crease)(?:[sd]? by)? (\d[^a-z]*)$", r"\2 \1"),
     (r"\\%| ?\bper ?cent\b", "%"),
     (r"(?<=\d) ?(?:degrees?|deg)\b", "°"),
@@ -99,16 +110,20 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\.\.\.", "…"),
     (r"[α-ω]", _greek),
     (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+    (r"(?<![a-z])\\?(c?)tg\b", lambda m: r"\cot" if m[1] else r"\tan"),
     (r"(?i)\b(?:infinity|inf|oo)\b", "∞"),
     (rf"(?i)^ ?({NUMBERS})(?=[a-z .]*$)\b", lambda m: str(NUMBERS.split("|").index(m[1].lower()))),
+    # LaTeX's other ways to write a function or its arguments.
     (r"\\(sin|cos|tan|cot) ?\^\{-1\}", r"\\arc\1"),
     (r"\{([^{}]+)\\(over|choose)\b([^{}]+)\}", r"{\\\2{\1}{\3}}"),
     (r"\\(over|choose)\{", lambda m: r"\frac{" if m[1] == "over" else r"\binom{"),
     (r"\bC_\{?(\w+)\}?\^(?:\{(\w+)\}|(\w))", r"\\binom{\1}{\2\3}"),
     (rf"(\\frac|\\binom){_ARGUMENT}", r"\1{\2}"),
     (rf"((?:\\frac|\\binom) ?{_GROUP}){_ARGUMENT}", r"\1{\3}"),
+    (rf"\\sqrt ?(\\frac{_GROUP}{_GROUP})", r"\\sqrt{\1}"),
     (r"([_^]) ?\{ ?([a-zA-Z]) ?\}", r"\1\2 "),
     (r"_ ?\{ ?(\d+) ?\}", r"_\1 "),
+    # Repeating decimals, mixed numbers, 22°30', times of day and ordinals.
     (r"(?<!\d)(\d*)\.(\d*) ?(\\(?:overline|bar) ?\{\d+\}|(?:\\dot\{\d\}\d*){1,2}|\(\d+\)$)",
      _repeating),
     (r"(?<![\d.^_/])(\d+)(?: ?\\frac ?\{(\d+)\} ?\{(\d+)\}| (\d+)/(\d+)(?![\d.]))", _mixed),
@@ -117,6 +132,7 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?i)(?<![\d:.])(\d\d?)(?:(:\d\d) ?| )([ap])\.? ?m\b\.?",
      lambda m: f"{int(m[1])}{m[2] or ':00'} {m[3].lower()}m"),
     (r"(?<![.\d]\.)\.(?= ?[)\]])|(?<=\d)(?:st|nd|rd|th|\^\{ ?(?:st|nd|rd|th) ?\})(?![a-z])", ""),
+    # No number, and every number.
     (r"(?i)^ ?(?:there (?:is|are) )?(?:no (?:real )?(?:solution|root)s?|none|(?:the )?empty set"
      r"|\\\{ ?\\\})[ .]*$", "∅"),
     (r"\\mathbb ?(?:\{R\}|R)|(?i:\b(?:all|any) real(?:s| numbers?)(?=[ .]*$))", "ℝ"),

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 
 from areal_hex.rewards.maths.formulas import (
-    DECIMAL,
     LETTER,
     Number,
     Point,
     apply,
     close,
     inexact,
+    letters,
     mp,
     points,
     value,
@@ -20,10 +20,10 @@ from areal_hex.rewards.maths.formulas import (
 from areal_hex.rewards.maths.kinds import Answer
 from areal_hex.rewards.maths.units import meaning
 
-_SUM = re.compile(rf"-?{DECIMAL}(?: ?[-+] ?{DECIMAL})+")
 _WORDS = re.compile(r"(?:[^\W\d_]{2}|[A-Z]$)(?:[^\W\d_]|[ '.]|(?<=\w{3})-(?=\w{3}))*")
 _IDLE = re.compile(
-    r"^(?:n is )?(?:(?:the|an?|any|every) (?=\w\w))?| (?:number|integer)s?(?: n| of \w+)?$|['.-]"
+    r"^(?:n is )?(?:(?:the|an?|any|all|every) (?=\w\w))?"
+    r"| (?:number|integer)s?(?: n| of \w+)?$|['.-]"
 )
 
 
@@ -58,8 +58,13 @@ def _pairs(
     return real if len(real) >= enough else pairs if len(pairs) >= enough else []
 
 
+def _is_arithmetic(text: str) -> bool:
+    text = re.sub(r"\\frac ?\{\d+\} ?\{\d+\}", "1", text)
+    return bool(re.fullmatch(r"[-+*/().\d ]+", text) and re.search(r"[\d)] ?[-+*]", text))
+
+
 def _same_value(reference: str, given: str, factor: Number) -> bool:
-    if _SUM.fullmatch(given) and not _SUM.fullmatch(reference):
+    if _is_arithmetic(given) and not _is_arithmetic(reference):
         return False  # the question, not its answer
     where = points(reference, given)
     pairs = _pairs(
@@ -106,6 +111,8 @@ def same_atom(reference: Answer, given: Answer) -> bool:
     a, b = reference.text, given.text
     if _spelling(a + reference.unit) == _spelling(b + given.unit):
         return True
+    if {reference.unit, given.unit} & letters(a, b):  # the m of "3 m" is a letter after all
+        return _same_value(a + reference.unit, b + given.unit, Fraction(1))
     if any(_WORDS.fullmatch(text) and (len(text) > 3 or not text.islower()) for text in (a, b)):
         return False  # or "east" would be "seat"
     return any(
