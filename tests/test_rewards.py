@@ -105,6 +105,7 @@ def test_settings_count_paths_from_here_and_reach_into_an_environment(tmp_path):
     [
         ([], "1 to 32 parts"),
         (["a.py:f", "b.py:f"], "two parts are called 'f'"),
+        ({"use": "math", "group": True}, "`group` does not apply"),
         ("https://me:secret@judge.test", "token_variable"),
         ({"use": "code", "args": {"memory_mb": "1 GB"}}, "args.memory_mb should be a number"),
     ],
@@ -205,6 +206,17 @@ def test_a_function_cannot_change_the_row_for_the_next_response(tmp_path):
     assert [loaded.run(call_of("a"), {}) for _ in range(2)] == [2, 2]
 
 
+def test_a_file_imports_its_neighbours_and_they_hide_no_peer(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "slime", raising=False)
+    (tmp_path / "slime.py").touch()
+    (tmp_path / "next_door.py").write_text("N = 2")
+    source = """import next_door
+from slime.utils.types import Sample
+from .next_door import N
+def score(): return N * next_door.N"""
+    assert outcomes(reward_of(tmp_path, source), call_of("")) == [Score(4)]
+
+
 def test_parts_are_weighed_and_named():
     reward = Reward.of(["math", {"use": "a.py:f", "weight": -0.5, "name": "style"}])
     assert total(reward, [Score(1), Score(1, {"n": 3})]) == Score(
@@ -285,7 +297,7 @@ def test_failures_are_not_scores_and_a_hung_grader_is_killed(tmp_path, monkeypat
     monkeypatch.setenv("IMPORT_SECONDS", "1.5")  # longer than the deadline
     expected = {
         "nan": ("not_finite", "nan"), "none": ("not_finite", "None"), "text": ("not_finite", "'1'"),
-        "other": ("crash", "KeyError"), "die": ("crash", "exit code 7"),
+        "other": ("crash", "KeyError: 'other' (mine.py, line"), "die": ("crash", "exit code 7"),
         "hang": ("timeout", "within 1 s"),
     }  # fmt: skip
 
@@ -312,6 +324,19 @@ def test_calls_that_wait_share_a_worker_but_not_their_faults(tmp_path):
     asyncio.run(run())
 
 
+@pytest.mark.slow
+def test_a_plain_function_with_concurrency_runs_in_threads(tmp_path):
+    source = "import threading\nall_in = threading.Barrier(5)\ndef score(): return all_in.wait()"
+
+    async def run():
+        async with grading(reward_of(tmp_path, source, concurrency=5), 20) as grade:
+            scores = await asyncio.gather(*map(grade, "abcde"))
+            assert {score.value for score in scores} == set(range(5))
+
+    asyncio.run(run())
+
+
+@pytest.mark.slow
 def test_a_group_is_graded_together_and_a_fault_falls_on_its_cause(tmp_path):
     source = "def score(completions): return [len(completions) / int(c) for c in completions]"
 
@@ -324,6 +349,7 @@ def test_a_group_is_graded_together_and_a_fault_falls_on_its_cause(tmp_path):
     asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_a_remote_grader_is_retried_and_asked_many_things_at_once(monkeypatch):
     monkeypatch.setenv("JUDGE_TOKEN", "s3cret")
     everyone, seen = asyncio.Barrier(40), []

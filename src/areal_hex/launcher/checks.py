@@ -10,6 +10,7 @@ import msgspec
 from areal_hex.launcher.allocations import slurm_of
 from areal_hex.launcher.slurm import time_limit_seconds
 from areal_hex.rewards.grader import setup_of
+from areal_hex.rewards.loaded import MATHS_PARSER
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.job import Job
 from areal_hex.spec.machine import visible_gpus
@@ -65,7 +66,9 @@ def _needs(plan: Plan, process: Process) -> tuple[str, list[str]]:
         case "generator":
             return ".[train]", ["torch", "xxhash", "zstandard"]
         case "reward":
-            return ".[train]", ["math_verify"] * any(r.uses("math") for r in plan.job.rewards)
+            return ".[train]", [MATHS_PARSER] * any(
+                r.uses("math", "auto") for r in plan.job.rewards
+            )
     return ".", []
 
 

@@ -1,9 +1,8 @@
 """Calling a reward function as the system that it was written for would."""
 
 import copy
-import functools
-import importlib
 import inspect
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Collection
 from inspect import Parameter
@@ -11,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from areal_hex.rewards.calls import Call, Code, Setup, Traits
+from areal_hex.rewards.loading import Sample
 from areal_hex.rewards.texts import Texts
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.prompts import Row
@@ -193,16 +193,13 @@ class Function:
         self._as_chat = True
         return self._trl(call, rows, logged)
 
-    @functools.cached_property
-    def _sample(self) -> Any:
-        return importlib.import_module("slime.utils.types").Sample
-
     def _slime(self, call: Call, rows: list[Row]) -> Any:
-        texts, samples, status = self._texts, [], self._sample.Status
+        kind = getattr(sys.modules.get("slime.utils.types"), "Sample", Sample)
+        texts, samples, status = self._texts, [], kind.Status
         asked = texts.prompt_ids(call)
         for index, (turn, row) in enumerate(zip(call.turns, rows, strict=True)):
             ids = texts.ids(turn.tokens)
-            sample = self._sample(
+            sample = kind(
                 index=index,
                 group_index=call.episode[0],
                 prompt=texts.whole(asked, row.prompt),

@@ -28,6 +28,8 @@ from areal_hex.spec.cases import cases_of
 from areal_hex.spec.errors import InputError, suggestion
 
 MATHS, CODE = "areal_hex.rewards.maths", "areal_hex.rewards.code"
+MATHS_PARSER = "latex2sympy2_extended"
+AMPLE_SECONDS = 60
 MOST_EXTRAS = 64
 
 
@@ -41,12 +43,15 @@ def _finite(value: Any) -> float | None:
 class BuiltIn:
     traits, batched, threaded, form = Traits(), False, False, "ours"
 
-    def __init__(self, code: Code, seconds: float, texts: Texts) -> None:
+    def __init__(self, code: Code, setup: Setup, texts: Texts) -> None:
         self._name, self._texts = code.use, texts
         self._maths: Any = code.use != "code" and loading.import_module(MATHS)
         self._code: Any = code.use != "math" and loading.import_module(CODE)
+        # Plain numbers do without the parser, so `score` loads it late if the deadline allows.
+        if self._maths and (setup.rows or setup.seconds < AMPLE_SECONDS):
+            loading.import_module(MATHS_PARSER)
         # A slow program is a wrong one, so its time must run out before the grader's does.
-        self._limits = {"total_seconds": 0.8 * seconds} | code.args
+        self._limits = {"total_seconds": 0.8 * setup.seconds} | code.args
         known = (
             Signature(self._code.score, code.use).named - set(OFFERED["ours"]) if self._code else ()
         )
@@ -108,12 +113,11 @@ class Loaded:
             self._environments = episodes.live
             return episodes
         if code.use.isalpha():
-            return BuiltIn(code, self._setup.seconds, self._texts)
+            return BuiltIn(code, self._setup, self._texts)
         if code.use.startswith(("http://", "https://")):
             module = loading.import_module("areal_hex.rewards.remote")
             remote = module.Remote(code, self._setup.seconds)
             function = remote.as_slime if code.form == "slime" else remote.as_ours
-            loading.stand_in()
         else:
             function = loading.load(code)
         return Function(function, code, self._setup, self._texts)

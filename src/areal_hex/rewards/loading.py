@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import logging
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -27,6 +28,7 @@ class Sample(SimpleNamespace):
         ABORTED, FAILED = "aborted", "failed"
 
 
+USERS = "areal_hex_user_"
 PEERS = ("areal", "realhf", "slime", "trl", "verl")
 STAND_INS: dict[str, Any] = {
     "slime.utils.types": SimpleNamespace(Sample=Sample),
@@ -34,19 +36,24 @@ STAND_INS: dict[str, Any] = {
 }
 
 
-def stand_in() -> None:
-    for dotted, module in STAND_INS.items():
-        top, middle, last = dotted.split(".")
-        if top not in sys.modules and not importlib.util.find_spec(top):
-            outer, inner = ModuleType(top), ModuleType(f"{top}.{middle}")
-            vars(outer).update({"__path__": [], middle: inner})
-            vars(inner).update({"__path__": [], last: module})
-            sys.modules.update({top: outer, inner.__name__: inner, dotted: module})
+def _package(name: str, folders: list[str], **members: Any) -> ModuleType:
+    package = sys.modules[name] = ModuleType(name)
+    vars(package).update(members, __path__=folders)
+    return package
+
+
+def _stand_in(dotted: str, module: Any) -> None:
+    top, middle, last = dotted.split(".")
+    if top in sys.modules or str(getattr(find_spec(top), "origin", "")).endswith("__init__.py"):
+        return
+    sys.modules[dotted] = module
+    _package(top, [], **{middle: _package(f"{top}.{middle}", [], **{last: module})})
 
 
 @functools.cache
 def _run_file(file: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"areal_hex_user_{len(sys.modules)}", file)
+    package = _package(f"{USERS}{len(sys.modules)}", [str(Path(file).parent)])  # for `from .x`
+    spec = importlib.util.spec_from_file_location(f"{package.__name__}.main", file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -71,9 +78,11 @@ def import_module(place: str) -> ModuleType:
 def load(code: Code) -> Any:
     is_file = code.use.startswith("/")
     place, _, name = code.use.rpartition(":" if is_file else ".")
-    if home := str(Path(place).parent) if is_file else code.folder:
-        sys.path.insert(0, home)  # as for a script: it may import its neighbours
-    stand_in()
+    # A file may import its neighbours, but one called trl.py or code.py must hide nothing.
+    sys.path[:] = [*filter(None, [code.folder]), *sys.path, *[str(Path(place).parent)] * is_file]
+    for dotted, stand_in in STAND_INS.items():
+        if dotted.partition(".")[0] != place:
+            _stand_in(dotted, stand_in)
     module = import_module(place)
     if not callable(found := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if callable(value)]

@@ -35,7 +35,9 @@ class Lost(Exception):
 class _Pending:
     call: Call
     alone: bool
-    future: "asyncio.Future[tuple[list[Outcome], Worker]]" = field(default_factory=asyncio.Future)
+    future: "asyncio.Future[tuple[list[Outcome], Worker | None]]" = field(
+        default_factory=asyncio.Future
+    )
     timer: asyncio.TimerHandle | None = None
 
 
@@ -57,6 +59,7 @@ class Worker:
         self.running: dict[int, _Pending] = {}
         self.queue: deque[_Pending] = deque()
         self.latest: int | None = None  # the call that has neither ended nor begun to wait
+        self.taken = -1  # when it last took a call that any worker could
         self.retired = self.hung = False
 
     @property
@@ -73,7 +76,7 @@ class Worker:
         return ready or Ready(refusal=f"{self.kill()} as it imported the reward")
 
     async def receive(self) -> Any:
-        with contextlib.suppress(EOFError, ConnectionError):
+        with contextlib.suppress(EOFError, ConnectionError, msgspec.DecodeError):
             length = int.from_bytes(await self._reader.readexactly(calls.LENGTH_BYTES))
             return _decode(await self._reader.readexactly(length))
         return None
@@ -109,7 +112,7 @@ class Pool:
 
     async def call(
         self, call: Call, worker: Worker | None = None, alone: bool = False
-    ) -> tuple[list[Outcome], Worker]:
+    ) -> tuple[list[Outcome], Worker | None]:
         """Raises `Lost`. A call that runs `alone` has its worker to itself, so it has no excuse."""
         if worker and worker.retired:
             raise Lost(suspect=False)
@@ -117,7 +120,8 @@ class Pool:
         if worker:
             self._feed(worker)
         elif len(self._queue) == 1 and (free := [w for w in self._workers if w.is_free]):
-            self._feed(min(free, key=lambda worker: len(worker.running)))
+            # In turn, since an episode stays with the worker that began it.
+            self._feed(min(free, key=lambda worker: (len(worker.running), worker.taken)))
         return await pending.future
 
     async def close(self) -> None:
@@ -132,15 +136,14 @@ class Pool:
     async def _keep(self, delay: float) -> None:
         """One worker's life."""
         await asyncio.sleep(delay)
-        worker = Worker()
         try:
-            ready = await worker.start(self._setup)
-            if not self._first.done():
-                self._first.set_result(ready)
+            worker = Worker()
+        except OSError as error:
+            return self._started(Ready(refusal=f"no process starts for a grader: {error}"))
+        try:
+            self._started(ready := await worker.start(self._setup))
             if ready.refusal:
-                while self._queue and not self._workers:
-                    _settle(self._queue.popleft(), [Failure("crash", ready.refusal)], worker)
-                return self._add_worker(delay=1)
+                return None
             self._workers.add(worker)
             self._feed(worker)
             while message := await worker.receive():
@@ -151,11 +154,20 @@ class Pool:
             worker.kill()
             worker.writer.close()
 
+    def _started(self, ready: Ready) -> None:
+        if not self._first.done():
+            self._first.set_result(ready)
+        if ready.refusal:
+            while self._queue and not self._workers:
+                _settle(self._queue.popleft(), [Failure("crash", ready.refusal)], None)
+            self._add_worker(delay=1)
+
     def _feed(self, worker: Worker) -> None:
         if worker.latest is not None or worker.retired:
             return
         if not worker.queue and self._queue:
             worker.queue.append(self._queue.popleft())
+            worker.taken = next(self._numbers)
         if worker.queue and not (worker.queue[0].alone and worker.running):
             worker.latest = number = next(self._numbers)
             worker.running[number] = pending = worker.queue.popleft()
@@ -201,7 +213,7 @@ class Pool:
             _settle(pending, Lost(suspect=True) if len(worker.running) > 1 else [fault], worker)
 
 
-def _settle(pending: _Pending, result: list[Outcome] | Lost, worker: Worker) -> None:
+def _settle(pending: _Pending, result: list[Outcome] | Lost, worker: Worker | None) -> None:
     if pending.timer:
         pending.timer.cancel()
     if pending.future.cancelled():

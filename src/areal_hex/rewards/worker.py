@@ -5,6 +5,7 @@ import inspect
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -25,11 +26,18 @@ from areal_hex.rewards.calls import (
     well_formed,
 )
 from areal_hex.rewards.loaded import Loaded
+from areal_hex.rewards.loading import USERS
 from areal_hex.spec.errors import InputError
 
 
 def _crash(error: BaseException) -> Failure:
-    return Failure("crash", well_formed(f"{type(error).__name__}: {error}"[:500]))
+    places = [
+        f" ({os.path.basename(frame.f_code.co_filename)}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith(USERS)
+    ]
+    cause = f"{type(error).__name__}: {error}"[:500]
+    return Failure("crash", well_formed(cause + "".join(places[-1:])))
 
 
 class Worker:

@@ -93,7 +93,14 @@ class Part(Located):
         )
 
     @model_validator(mode="after")
-    def _limits_are_numbers(self) -> Self:
+    def _keys_apply(self) -> Self:
+        idle = ["token_variable"]
+        if self.use.lower() in BUILT_IN:
+            idle += ["form", "group", "key", "concurrency"]
+        elif self.remote:
+            idle = ["group", *["form"] * (self.form != "slime")]
+        if given := [key for key in idle if getattr(self, key) is not None]:
+            raise ValueError(f"`{given[0]}` does not apply to {self.use}; remove it")
         for name, value in self.args.items() if self.use.lower() in BUILT_IN else ():
             if not isinstance(value, int if name.endswith("_mb") else int | float) or value <= 0:
                 raise ValueError(f"args.{name} should be a number above 0; got {value!r:.40}")
@@ -101,7 +108,7 @@ class Part(Located):
 
     @property
     def remote(self) -> bool:
-        return self.use.startswith(("http://", "https://"))
+        return self.use.lower().startswith(("http://", "https://"))
 
     @property
     def label(self) -> str:
