@@ -17,6 +17,7 @@ from areal_hex.spec.errors import RunError
 from areal_hex.spec.model import load_config
 from areal_hex.trainer import head, storage
 from areal_hex.trainer.learner import Learner
+from areal_hex.trainer.network import UPDATES_TO_DOUBLE
 from areal_hex.trainer.storage import Checkpoints, load_checkpoint
 from areal_hex.trainer.tensors import gradient, weight, whole_tensors
 
@@ -99,8 +100,10 @@ def checked_step(learner, reference, version):
     }
 
 
-def check_hopeless_overflow(learner, groups):
-    model = learner.policy.model
+def check_growth_and_hopeless_overflow(learner, groups):
+    model, progress = learner.policy.model, learner.policy.progress
+    progress.loss_scale, progress.since_overflow = 1, UPDATES_TO_DOUBLE - 1
+    assert learner.step(groups, 2).measures["loss_scale"] == 2
     model.decoder.final_layernorm.weight.data.fill_(60_000)
     before = held_tensors(learner, model, weight)
     with pytest.raises(RunError, match="step 3 is not finite at any loss scale"):
@@ -127,7 +130,7 @@ def take_step(folder, version, plan, reference, device):
         with pytest.raises(RunError, match=r"could not write .*absent.*No such file"):
             checkpoints.save(folder / "absent" if last else folder).result()
     elif folder.name == "alone-fp16":
-        check_hopeless_overflow(learner, reference[0])
+        check_growth_and_hopeless_overflow(learner, reference[0])
     dist.barrier(learner.everyone)
 
 

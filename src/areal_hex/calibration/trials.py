@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from areal_hex.launcher import runs
 from areal_hex.launcher.liveness import LIVENESS_SECONDS, record_deaths
 from areal_hex.planner.making import make_plan
+from areal_hex.spec.algorithm import Algorithm
 from areal_hex.spec.errors import InputError, RunError
 from areal_hex.spec.job import Job, Lengths, Placement
 from areal_hex.spec.plan import Plan, node_of
@@ -109,7 +110,7 @@ def trial_plans(whole: Plan, steps: int) -> list[Plan]:
         update={
             "steps": 1000 * steps,  # never reached, so nothing is saved
             "checkpoint": whole.job.checkpoint.model_copy(update={"every_steps": 1000 * steps}),
-            "algorithm": whole.job.algorithm.model_copy(update={"advantages": "batch"}),
+            "algorithm": Algorithm(),  # one model, and no response skipped or filtered
             "data": whole.job.data.model_copy(update={"eval": ()}),
             "precision": whole.precision,
             # On a shared device the roles' overlap is part of what is measured.
