@@ -106,7 +106,6 @@ def _require_same_experiment(run: RunFolder, plan: Plan) -> None:
         *((f"data.{key}", had, _as_copied(new)[key]) for key, had in _as_copied(old).items()),
         ("algorithm.critic", old.algorithm.critic, new.algorithm.critic),
         ("seed", old.seed, new.seed),
-        ("use of a critic", old.algorithm.critic, new.algorithm.critic),
         ("precision", run.plan.precision, plan.precision),
     ):
         if before != after:
