@@ -47,8 +47,8 @@ class Rollouts:
             self._stragglers.ended(group, index, made)
             group.responses[index], self._made_by[number, index] = response, group.replica
             self.grading[group.replica] += 1
-            tokens, truncated = response.tokens, response.truncated
-            self._send(REWARD, m.Grade(number, index, group.row, tokens, truncated, group.held_out))
+            about = response.tokens, response.truncated, group.held_out, group.birth
+            self._send(REWARD, m.Grade(number, index, group.row, *about))
         self._finish_moving(number)
 
     def answered(self, answer: m.Observed | m.Graded | m.GradingFailed) -> Group | None:
