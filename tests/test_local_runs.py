@@ -24,6 +24,13 @@ from support import (
 
 pytestmark = pytest.mark.slow
 
+WITH_EVAL = {"train": "train.jsonl", "eval": "train.jsonl", "max_prompt_tokens": 16}
+TURNS = {
+    "reward": LOW_TOKENS + "class Tool:\n    def step(self, response):\n        return 'w7 w8'\n",
+    "environment": "reward.py:Tool",
+    "generation": {"max_new_tokens": 64, "temperature": 0.7},
+}
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -50,7 +57,7 @@ def test_a_run_learns_and_leaves_a_model_and_true_reports(launch, run, tiny_mode
     import transformers
     from tiny import load_reference, reference_logprobs
 
-    status = launch(steps=30)
+    status = launch(steps=30, data=WITH_EVAL, evaluation={"pass_mark": 0.6})
     assert (status["state"], status["step"]) == ("finished", 30)
     assert {role["role"] for role in status["roles"]} == {
         "controller",
@@ -63,6 +70,10 @@ def test_a_run_learns_and_leaves_a_model_and_true_reports(launch, run, tiny_mode
     assert sum(rewards[-6:]) / 6 > sum(rewards[:6]) / 6 + 0.15
     assert any(line["max_staleness"] for line in metrics)
     assert metrics[0]["logprob_gap"] < 1e-4
+    first, *_, last = evaluations = read_lines(run / "evaluations.jsonl")
+    assert [line["step"] // 10 for line in evaluations] == [0, 1, 2, 3] and first["step"] == 0
+    assert last["pass_at"]["4"] >= last["accuracy"] > first["accuracy"] + 0.2
+    assert status["evaluation"] == [last] and last["rows"] == 10
 
     before, after = load_reference(tiny_model("llama")), load_reference(run / "final")
     prompt = transformers.AutoTokenizer.from_pretrained(run / "final")(
@@ -96,9 +107,10 @@ def test_a_run_learns_and_leaves_a_model_and_true_reports(launch, run, tiny_mode
 @pytest.mark.device
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_without_staleness_every_token_matches_the_trainer(launch, run, precision):
-    """Rule 5 as a user sees it: old or wrong weights in the generator would open a gap."""
-    launch(family="qwen3", max_staleness=0, steps=4, precision=precision)
+    """Rules 3 and 5 as a user sees them: wrong weights, or a turn retokenised, would open a gap."""
+    launch(family="qwen3", max_staleness=0, steps=4, precision=precision, **TURNS)
     metrics, _ = check_history(run, steps=4, prompts=4, max_staleness=0)
+    assert sum(line["observed_tokens"] for line in metrics) > 0
     assert max(line["logprob_gap"] for line in metrics) < (1e-4 if precision == "fp32" else 0.1)
 
 
@@ -108,8 +120,9 @@ def test_sglang_trains_beside_the_trainer_on_one_device(
 ):
     cluster = local_cluster(tmp_path, device, engine="sglang", python={"generator": sglang_python})
     precision = "bf16" if device == "cuda" else "fp32"
-    launch(family="qwen3", cluster=cluster, max_staleness=0, steps=3, precision=precision)
+    launch(family="qwen3", cluster=cluster, max_staleness=0, steps=3, precision=precision, **TURNS)
     metrics, _ = check_history(run, steps=3, prompts=4, max_staleness=0)
+    assert sum(line["observed_tokens"] for line in metrics) > 0
     assert max(line["logprob_gap"] for line in metrics) < (1e-4 if precision == "fp32" else 0.1)
 
 
@@ -121,9 +134,9 @@ def test_weights_reach_generators_on_other_devices(launch, run, tmp_path, device
     if gpus < 2:
         pytest.skip("NCCL needs a card for each rank")
     placement = {"stages": ["box"], "tp": 2 if gpus == 4 else 1, "dp": 1}
-    launch(
-        cluster=local_cluster(tmp_path, device, gpus), placement=placement, max_staleness=0, steps=3
-    )
+    cluster = local_cluster(tmp_path, device, gpus)
+    launch(cluster=cluster, placement=placement, max_staleness=0, steps=3, data=WITH_EVAL)
+    assert [line["step"] for line in read_lines(run / "evaluations.jsonl")] == [0, 3]
     metrics, _ = check_history(run, steps=3, prompts=4, max_staleness=0)
     assert max(line["logprob_gap"] for line in metrics) < 1e-4
 
@@ -150,8 +163,9 @@ def test_experts_train_in_stages_of_different_tp(launch, run, tmp_path, tiny_mod
 
 
 def test_stop_crash_and_resume_train_every_prompt_once(launch, run, tmp_path):
-    """Rule 2 across attempts, the last under another layout."""
-    launch("--no-wait", steps=100_000, checkpoint={"every_steps": 100_000})
+    """Rule 2 across attempts, the last under another layout, with a critic and a reference."""
+    more = {"algorithm": {"preset": "ppo", "kl": 0.01}, "evaluation": {"every_steps": 2}}
+    launch("--no-wait", steps=100_000, checkpoint={"every_steps": 100_000}, data=WITH_EVAL, **more)
     wait_for_steps(run, 2)
     assert "still under way" in cli("resume", run, expect=2).stderr
     processes = processes_of(run)
@@ -179,17 +193,22 @@ def test_stop_crash_and_resume_train_every_prompt_once(launch, run, tmp_path):
     metrics, _ = check_history(run, steps=total, prompts=4, max_staleness=2)
     assert metrics[: len(saved)] == saved
     assert metrics[len(saved)]["logprob_gap"] < 1e-4
+    assert metrics[len(saved)]["measures"]["kl"] > 1e-3, "the reference is still the first model"
+    evaluated = [line["step"] for line in read_lines(run / "evaluations.jsonl")]
+    assert evaluated == sorted(set(evaluated)) and evaluated[-1] == total
     assert [job["attempt"] for job in cli_json("cost-report", run)["jobs"]] == [1, 2, 3]
     assert "--set steps=" in cli("resume", run, expect=2).stderr
 
 
-def test_a_failed_grading_is_not_a_score(launch, run):
+def test_a_failed_grading_is_not_a_score_and_a_group_without_signal_is_filtered(launch, run):
     reward = LOW_TOKENS.replace("score", "share") + (
         "\ndef score(response, answer):\n"
-        "    return float('nan') if answer == 3 else share(response)\n"
+        "    return float('nan') if answer == 3 else answer == 5 or share(response)\n"
     )
-    assert launch(reward=reward)["failed_groups"] >= 2
-    _, groups = check_history(run, steps=6, prompts=4, max_staleness=2)
+    assert launch(reward=reward, algorithm="dapo")["failed_groups"] >= 2
+    metrics, groups = check_history(run, steps=6, prompts=4, max_staleness=2)
+    assert {kind for line in metrics for kind in line["grading_failures"]} == {"not_finite"}
+    assert {g["outcome"] for g in groups if g["row"] == 5} == {"filtered"}
     assert {g["outcome"] for g in groups if g["row"] == 3} == {"failed"}
     assert all(g["row"] == 3 and "nan" in g["reason"] for g in groups if g["outcome"] == "failed")
 

@@ -19,7 +19,8 @@ KEEP_PLACEMENT = {
     "data": set(Data.model_fields) - {"max_prompt_tokens"},
     "algorithm": {"clip", "clip_high", "importance_cap", "gamma", "gae_lambda", "value_clip"},
     "generation": {"temperature"},
-    **dict.fromkeys(("reward", "steps", "seed", "optimizer", "checkpoint", "timeouts"), True),
+    **dict.fromkeys(("reward", "environment", "evaluation", "steps", "seed"), True),
+    **dict.fromkeys(("optimizer", "checkpoint", "timeouts"), True),
 }
 
 
