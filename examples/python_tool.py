@@ -4,7 +4,7 @@ from areal_hex.rewards.code import run_python
 
 
 class PythonTool:
-    def step(self, response):
+    def step(self, response: str) -> str | None:
         if "print(" not in response:
             return None  # that was its answer
         return run_python(response, seconds=2).strip()
