@@ -63,6 +63,10 @@ DRY_RUN = ("launch", "job.yaml", "--cluster", "cluster.yaml", "--run-dir", "run"
         ),
         ({"job": JOB + "generation: {max_new_tokens: 200000}"}, "context of 131072"),
         ({"job": JOB + "reward: absent.py:score"}, "absent.py: no such file"),
+        (
+            {"job": JOB + "environment: json.JSONDecoder"},
+            "environment: json.JSONDecoder must be a class with a method `step",
+        ),
         ({"job": JOB + "reward: maths"}, "reward: 'maths' is not a reward"),
         ({"job": JOB + "placement: {stages: [b]}"}, "no pool 'b'"),
         ({"job": JOB + "placement: {tp: 8}"}, "No trainer layout agrees"),
