@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import sys
 from collections.abc import Callable
 from decimal import Decimal
@@ -26,12 +27,12 @@ class Channel:
     def __init__(
         self, descriptor: int, number_of: Callable[[Any], int], object_of: Callable[[int], Any]
     ) -> None:
-        self._reader = open(descriptor, "rb", closefd=False)  # noqa: SIM115
-        self._writer = open(descriptor, "wb", closefd=False)  # noqa: SIM115
+        self._descriptor = descriptor
         self._number_of, self._builders = number_of, {**BUILDERS, "object": object_of}
+        self._decoder = json.JSONDecoder(object_hook=self._built)
 
     def _plain(self, value: Any) -> Any:
-        if value is None or isinstance(value, int | float | str):
+        if value is None or isinstance(value, (int, float, str)):
             return value
         for kind in SEQUENCES:
             if isinstance(value, kind):
@@ -57,8 +58,15 @@ class Channel:
         return self._builders[tag](content)
 
     def send(self, *message: Any) -> None:
-        self._writer.write(json.dumps(self._plain(list(message))).encode() + b"\n")
-        self._writer.flush()
+        data = json.dumps(self._plain(list(message))).encode() + b"\n"
+        while data:
+            data = data[os.write(self._descriptor, data) :]
 
     def receive(self) -> Any:
-        return json.loads(self._reader.readline(MESSAGE_BYTES).decode(), object_hook=self._built)
+        """The two sides take turns, so a message ends where the data does."""
+        data = bytearray()
+        while not data.endswith(b"\n"):
+            if not (piece := os.read(self._descriptor, 1 << 16)) or len(data) > MESSAGE_BYTES:
+                raise EOFError
+            data += piece
+        return self._decoder.raw_decode(data.decode())[0]

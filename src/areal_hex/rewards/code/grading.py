@@ -1,19 +1,22 @@
 """Runs a program against a row's tests, each in fresh processes, until the first failure."""
 
+import contextlib
 import functools
 import os
 import signal
 import socket
 import tempfile
 import time
+import warnings
 from collections.abc import Mapping
+from types import CodeType
 from typing import Any
 
 from areal_hex.rewards.code import judge
 from areal_hex.rewards.code.extract import function_of, program_in
 from areal_hex.rewards.code.matching import same_output
 from areal_hex.rewards.code.sandbox import Limits, SandboxError, Zygote, started, wait, zygote_with
-from areal_hex.spec.cases import Printed, Returned, cases_of
+from areal_hex.spec.cases import Asserted, Cases, Printed, Returned, cases_of
 from areal_hex.spec.errors import InputError
 
 MEMORY_MB = 1024
@@ -56,6 +59,24 @@ def _zygote_for(code: str) -> Zygote:
     return zygote_with(tuple(name for name in HEAVY if name in code))
 
 
+@functools.lru_cache(maxsize=64)
+def _compiled(code: str) -> CodeType:
+    """Compiling runs nothing, and costs a warm process far less than a new one."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return compile(code, "test.py", "exec", optimize=0)
+        except SyntaxError as error:
+            raise ValueError(f"a test is not Python: {error}") from None
+
+
+def _given(code: str) -> CodeType:
+    """It may end in a function without a body, or be prose that only quotes one."""
+    for ending in ("", "\n    pass"):
+        with contextlib.suppress(ValueError):
+            return _compiled(code + ending)
+    return _compiled("")
+
+
 def _prints(zygote: Zygote, source: str, test: Printed, limits: Limits) -> bool:
     text, wanted = (part.encode(errors="replace") for part in test)
     limits = limits._replace(output=max(limits.output, 2 * len(wanted)))
@@ -66,14 +87,16 @@ def _prints(zygote: Zygote, source: str, test: Printed, limits: Limits) -> bool:
 
 
 def _satisfies(
-    zygote: Zygote, source: str, given: str, function: str, test: tuple[Any, ...], limits: Limits
+    zygote: Zygote, source: str, cases: Cases, test: Returned | Asserted, limits: Limits
 ) -> bool:
+    given = _given(TAKEN_FOR_GRANTED if isinstance(test, Returned) else cases.given)
+    check = tuple(test) if isinstance(test, Returned) else (test.code, _compiled(test.code))
     left, right = socket.socketpair()
     with (
         left,
         right,
         started(zygote, ("functions", given, source), limits, b"", left) as program,
-        started(zygote, ("judge", given, function, tuple(test)), limits, b"", right) as tester,
+        started(zygote, ("judge", given, function_of(cases), check), limits, b"", right) as tester,
     ):
         exceeded = wait(limits, tester, program)
     if tester.status == judge.UNUSABLE:
@@ -97,13 +120,12 @@ def score(
     check_isolation()
     if not (source := program_in(response, cases)):
         return 0.0
-    zygote, function = _zygote_for(source), function_of(cases)
+    zygote = _zygote_for(source)
     for test in cases.tests:
         if isinstance(test, Printed):
             passed = _prints(zygote, source, test, limits)
         else:
-            given = TAKEN_FOR_GRANTED if isinstance(test, Returned) else cases.given
-            passed = _satisfies(zygote, source, given, function, test, limits)
+            passed = _satisfies(zygote, source, cases, test, limits)
         if not passed or time.monotonic() > limits.deadline:
             return 0.0
     return 1.0

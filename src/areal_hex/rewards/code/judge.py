@@ -5,11 +5,11 @@ import functools
 import importlib
 import os
 import sys
+from types import CodeType
 from typing import Any, NoReturn
 
 from areal_hex.rewards.code.channel import Channel
 from areal_hex.rewards.code.matching import same_value
-from areal_hex.rewards.code.program import define
 
 # Exit statuses. A pass is not 0, which a test that merely exits would give.
 FAILED, PASSED, UNUSABLE = 1, 64, 65
@@ -67,7 +67,7 @@ class Link:
 
     def ask(self, operation: str, /, *arguments: Any, **options: Any) -> Any:
         try:
-            self._channel.send(operation, arguments, options)
+            self._channel.send(operation, list(arguments), options)
             error, result, after = self._channel.receive()
         except Exception:  # no test may catch the program's death and go on
             os._exit(FAILED)
@@ -104,18 +104,15 @@ class Names(dict[str, Any]):
 
 
 def _function(link: Link, name: str) -> Any:
-    if hasattr(link.module, "Solution") and hasattr(link.module.Solution, name):
-        return getattr(link.module.Solution(), name)
-    return getattr(link.module, name)
-
-
-def _assertions(link: Link, given: str, function: str, code: str) -> None:
     try:
-        compiled = compile(code, "test.py", "exec")
-    except (SyntaxError, ValueError) as error:
-        _unusable(f"a test is not Python: {error}")
+        return getattr(link.module, name)
+    except AttributeError:
+        return getattr(link.module.Solution(), name)
+
+
+def _assertions(link: Link, given: CodeType, function: str, code: str, compiled: CodeType) -> None:
     names: dict[str, Any] = {"__builtins__": Names(link, code), "__name__": "test"}
-    define(given, names)  # the row's own helpers, so that the program's cannot stand in for them
+    exec(given, names)  # the row's own helpers, so that the program's cannot stand in for them
     if function:
         names[function] = _function(link, function)
     sys.modules["solution"] = link.module  # type: ignore[assignment]
@@ -125,12 +122,12 @@ def _assertions(link: Link, given: str, function: str, code: str) -> None:
             test()  # defined for pytest, and never called
 
 
-def run(descriptor: int, given: str, function: str, test: tuple[Any, ...]) -> int:
+def run(descriptor: int, given: CodeType, function: str, test: tuple[Any, ...]) -> int:
     link = Link(descriptor)
     match test:
-        case (code,):
+        case (str(code), compiled):
             try:
-                _assertions(link, given, function, code)
+                _assertions(link, given, function, code, compiled)
             except ModuleNotFoundError as error:
                 _unusable(f"a test needs the module {error.name}, which is not installed")
         case (arguments, accepted):

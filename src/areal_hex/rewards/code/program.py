@@ -27,14 +27,6 @@ def _open(file: Any, *arguments: Any, **options: Any) -> Any:
     return open(os.dup(STREAMS[file]) if file in STREAMS else file, *arguments, **options)
 
 
-def define(given: str, names: dict[str, Any]) -> None:
-    """Runs the code that a row gives, which may end in a function that has no body yet."""
-    for ending in ("", "\n    pass"):
-        with contextlib.suppress(SyntaxError):
-            exec(given + ending, names)
-            return
-
-
 def _module(name: str) -> dict[str, Any]:
     module = sys.modules[name] = types.ModuleType(name)
     vars(module).update(open=_open, __file__=FILE, __builtins__=builtins)
@@ -68,11 +60,10 @@ def run(source: str, as_tool: bool) -> int:
     return status
 
 
-def serve(descriptor: int, given: str, source: str) -> None:
+def serve(descriptor: int, given: types.CodeType, source: str) -> None:
     """Answers the judge, to whom the program's module is object 0."""
     names = _module("solution")
-    if not source.startswith(given):
-        define(given, names)
+    exec(given, names)
     exec(compile(source, FILE, "exec"), names)
     objects, numbers = [sys.modules["solution"]], dict[int, int]()
 
