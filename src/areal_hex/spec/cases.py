@@ -1,5 +1,6 @@
 """A row's tests for a program, from any of the layouts that data sets use."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class Cases(NamedTuple):
     given: str = ""
 
 
+@functools.lru_cache(maxsize=4)  # each response of a group brings the same megabytes
 def _loaded(text: str, what: str) -> Any:
     try:
         return json.loads(text)
