@@ -46,7 +46,9 @@ PEAKS = {
 }
 
 
-def make_learner(device, sizes, lengths, memory_gb=80, *, hidden, mlp, layers, words, tied=True):
+def make_learner(
+    device, sizes, lengths, memory_gb=80, *, hidden, mlp, layers, words, tied=True, **job
+):
     heads = hidden // 64
     config = {
         "model_type": "llama",
@@ -68,6 +70,7 @@ def make_learner(device, sizes, lengths, memory_gb=80, *, hidden, mlp, layers, w
             generation={"max_new_tokens": lengths[1]},
             placement={"stages": ["box"], "tp": 1, "dp": 1, "cp": 1},
             precision="fp32" if device == "cpu" else "bf16",
+            **job,
         )
         gpu = {"name": "a100-80", "memory_gb": memory_gb}
         pool = {"gpu": gpu, "gpus_per_node": 2, "device": device, "engine": "embedded"}
