@@ -6,6 +6,7 @@ python benchmarks/data_files.py speed gsm8k_test.jsonl [--rows N] [--form csv] [
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
 import subprocess
@@ -14,15 +15,21 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
+from areal_hex.controller.epochs import row_order
 from areal_hex.data.formats import read_file
 from areal_hex.data.layouts import Layout
 from areal_hex.data.sources import records
+from areal_hex.launcher.prepare import prepare
 from areal_hex.spec.cases import cases_of
 from areal_hex.spec.data import Source
+from areal_hex.spec.prompts import Prompts
 from areal_hex.spec.reward import Reward
+from areal_hex.spec.run import RunFolder
 
 COMMAND = Path(sys.executable).with_name("areal-hex")
-CLUSTER = "pools: {a: {gpu: h100, gpus_per_node: 8}}"
+CLUSTER = "pools: {a: {gpu: h100, gpus_per_node: 8, usd_per_gpu_hour: 2}}"
 
 
 def saved_forms(rows, folder):
@@ -54,7 +61,11 @@ def saved_forms(rows, folder):
 def trained_on(path):
     layout, reward = Layout(source := Source(path=str(path))), Reward.of("auto")
     rows = (layout.row(record, reward) for _, record in records(source, False, layout.names))
-    return [(row.prompt, row.answer, cases_of(row.answer, row.columns)) for row in rows]
+    # CSV has no way to tell a program's own Windows line ends from the file's.
+    return [
+        (row.prompt, row.answer, repr(cases_of(row.answer, row.columns)).replace(r"\r\n", r"\n"))
+        for row in rows
+    ]
 
 
 def same(options):
@@ -95,20 +106,49 @@ def write_many(options, path):
             file.writelines(json.dumps(row) + "\n" for row in made)
 
 
+def apart(function, *arguments):
+    """In another process, whose memory does not count towards what is measured."""
+    (
+        process := multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    ).start()
+    process.join()
+
+
+def write_copy(run):
+    began = time.process_time()
+    prepare(run.plan, run, lambda note: None)
+    size = sum(file.stat().st_size for file in run.data.iterdir())
+    print(f"checked and copied: {time.process_time() - began:.1f} s of CPU, {size / 1e6:.0f} MB")
+
+
+def draw_prompts(run, count=10_000):
+    def private():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    job, before, prompts = run.plan.job, private(), Prompts(run.data)
+    order = row_order(prompts, job)
+    prompts.tokens(order(0)[0])
+    began = time.process_time()
+    for number in range(count):
+        prompts.tokens(order(number)[0])
+    print(
+        f"the controller: {(time.process_time() - began) / count * 1e3:.2f} ms a prompt, "
+        f"{(private() - before) / 1e6:.0f} MB of its own memory, with the tokenizer"
+    )
+
+
 def speed(options):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         path = folder / f"rows.{options.form}"
-        if not (writer := os.fork()):  # or its memory would count towards the command's peak
-            write_many(options, path)
-            os._exit(0)
-        os.waitpid(writer, 0)
+        apart(write_many, options, path)
         data = {"train": str(path), "max_prompt_tokens": options.limit, "skip_unusable": True}
         (folder / "job.yaml").write_text(json.dumps({"model": options.model, "data": data}))
         (folder / "cluster.yaml").write_text(CLUSTER)
         began = time.monotonic()
         launch = subprocess.Popen(
-            [COMMAND, "launch", "job.yaml", "--cluster", "cluster.yaml", "--dry-run"],
+            [COMMAND, "launch", "job.yaml", "--cluster=cluster.yaml", "--dry-run", "--run-dir=run"],
             cwd=folder,
             stdout=subprocess.DEVNULL,
         )
@@ -119,6 +159,9 @@ def speed(options):
             f"{time.monotonic() - began:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s of CPU, "
             f"{usage.ru_maxrss / 1e3:.0f} MB at most"
         )
+        if options.copy:
+            apart(write_copy, RunFolder(folder / "run"))
+            draw_prompts(RunFolder(folder / "run"))
 
 
 if __name__ == "__main__":
@@ -128,6 +171,7 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--form", choices=("jsonl", "csv", "parquet"), default="jsonl")
     parser.add_argument("--limit", type=int, default=1024)
+    parser.add_argument("--copy", action="store_true", help="also write the run's copy and read it")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
     {"same": same, "speed": speed}[options.what](options)

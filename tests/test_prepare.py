@@ -2,13 +2,23 @@
 
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
 from support import plan_for
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from tokenizers.processors import TemplateProcessing
 
+from areal_hex.cli.planning import revise
+from areal_hex.controller.epochs import row_order
+from areal_hex.data.lengths import Ruler
+from areal_hex.data.problems import Unusable
+from areal_hex.data.templates import FOREIGN, OWN, Template
 from areal_hex.launcher.checks import check_model
 from areal_hex.launcher.prepare import prepare
+from areal_hex.launcher.runs import _require_same_experiment
+from areal_hex.spec.data import Data
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.model import load_shape
 from areal_hex.spec.prompts import Prompts
@@ -41,6 +51,107 @@ def test_text_can_stay_plain(tmp_path, tiny_model):
 def test_long_prompts_are_named_and_never_dropped(tmp_path, tiny_model):
     with pytest.raises(InputError, match=r"than 16 tokens: rows 1, 3 \(lines 2, 4\).*23 tokens"):
         prepared(tmp_path, tiny_model(), ["w5", "w5 " * 20, "w5", "w5 " * 30])
+
+
+def test_skipped_rows_keep_their_numbers_in_a_mix(tmp_path, tiny_model):
+    (tmp_path / "a.csv").write_text("prompt,answer\nw5,5\nw6,\nw7,7")
+    (tmp_path / "b.csv").write_text("prompt\nw8")
+    a, b = {"path": str(tmp_path / "a.csv")}, {"path": str(tmp_path / "b.csv"), "reward": "r.py:f"}
+    data = {"train": [a | {"weight": 1}, b | {"weight": 3}], "eval": [b, a], "skip_unusable": True}
+    data |= {"max_prompt_tokens": 16, "chat_template": False}
+    plan = plan_for(tiny_model(), "cpu", data=data, generation={"max_new_tokens": 8})
+    prepare(plan, run := RunFolder(tmp_path), print)
+    train, held_out = Prompts(run.data), Prompts(run.eval_data)
+    drawn = Counter(row for row, _ in map(row_order(train, plan.job), range(16)))
+    assert drawn == {0: 2, 2: 2, 3: 12} and held_out.usable.tolist() == [0, 1, 3]
+    assert train.row(2) == ("w7", "7", {"prompt": "w7", "answer": "7"}, 0)
+    assert held_out.row(3).source == 1 and held_out.tokens(3) == np.int32(7).tobytes()
+    assert train.one_longer_than(1) is None and train.one_longer_than(0) == 0
+
+    run.plan_file.write_text(plan.to_json())
+
+    def resumed(*settings):
+        _require_same_experiment(run, revise(plan, run.plan_file, None, settings))
+
+    resumed("data.eval=" + json.dumps([b | {"reward": "math"}, a]))
+    for setting in (
+        "data.train=" + json.dumps([a | {"weight": 1}, b | {"weight": 4}]),
+        "data.eval=null",
+        "data.prompt_suffix=w9",
+    ):
+        with pytest.raises(InputError, match="cannot change its " + setting.partition("=")[0]):
+            resumed(setting)
+
+
+TEXTS = [
+    "What is 12 + 345?",
+    " a  b\n\n c\t 1 ",
+    "é ﬃ 👩‍🎨 it's",
+    "go /no_think",
+    "<b>",
+    "<tool> x",
+]
+STEERED = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content FILTER }}<end>{% endfor %}"
+    "{% if '/no_think' in messages[-1].content or enable_thinking is false %}no{% endif %}"
+    "{% if messages[-1].content.startswith('<tool>') %}tool{% endif %}<assistant>"
+)
+
+
+def byte_level(content_filter=""):
+    """A tokenizer that adds a start token, with a template that writes one, as Llama 3 has."""
+    from transformers import PreTrainedTokenizerFast
+
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator(
+        TEXTS * 2, 300, special_tokens=["<s>", "<end>"], show_progress=False
+    )
+    backend = Tokenizer.from_str(trained.to_str())
+    backend.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    template = STEERED.replace("FILTER", content_filter)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", chat_template=template
+    )
+
+
+@pytest.mark.parametrize("content_filter", ["", "| trim", "| upper", "| tojson", ".lstrip()"])
+@pytest.mark.parametrize("options", [{}, {"enable_thinking": False}])
+def test_the_text_is_what_transformers_would_render(content_filter, options):
+    tokenizer = byte_level(content_filter)
+    data = Data(template_options=options, system_prompt="S", prompt_suffix="! ")
+    template = Template(tokenizer, data)
+    for text in TEXTS:
+        chat = [{"role": "system", "content": "S"}, {"role": "user", "content": text + "! "}]
+        wanted = tokenizer.apply_chat_template(chat, tokenize=False, **options)
+        assert template.text(text) == (wanted, False)
+
+
+def test_marked_text_is_not_wrapped_and_starts_once():
+    tokenizer = byte_level()
+    template, foreign = Template(tokenizer, Data()), "<｜User｜>Q<｜Assistant｜>"
+    for prompt, wanted in (
+        ("<s><user>Q<end><assistant>", "<s><user>Q<end><assistant>"),
+        ("<user>Q<end><assistant>", "<s><user>Q<end><assistant>"),
+        ([{"role": "user", "content": "<user>Q<end><assistant>"}], "<s><user>Q<end><assistant>"),
+        (foreign, f"<s>{foreign}"),
+    ):
+        text, add_start = template.text(prompt)
+        assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=add_start)) == wanted
+    assert template.marked == {OWN: 3, FOREIGN: 1}
+    with pytest.raises(InputError, match="has no `enable_thinkng`"):
+        Template(tokenizer, Data(template_options={"enable_thinkng": False}))
+
+
+def test_a_prompt_fits_exactly_if_its_tokens_do():
+    backend = byte_level().backend_tokenizer
+    for text in (*TEXTS, " ".join(TEXTS), "".join(TEXTS)):
+        tokens = len(backend.encode(text).ids)
+        assert Ruler(backend, 300, tokens, "").at_most(text, add_start=True) == tokens
+        assert tokens <= Ruler(backend, 300, 999, "").at_most(text, add_start=True)
+        with pytest.raises(Unusable, match=f"it has {tokens} tokens"):
+            Ruler(backend, 300, tokens - 1, "").at_most(text, add_start=True)
+    with pytest.raises(Unusable, match="vocabulary"):
+        Ruler(backend, 258, 999, "").at_most(TEXTS[0], add_start=True)
 
 
 @pytest.mark.parametrize(

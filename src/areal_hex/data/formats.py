@@ -117,6 +117,12 @@ def _header(lines: list[str], separators: str, known: Collection[str]) -> tuple[
     return max(itertools.product(range(len(lines)), separators), key=merit)
 
 
+def _cell(text: str | None, plain: bool) -> Any:
+    """A `plain` cell is a prompt or an answer, where [] and {"a": 1} are text."""
+    value = structure(text) if text else None
+    return text if plain and value is not None and (not value or isinstance(value, dict)) else value
+
+
 def _table(file: IO[str], separators: str, known: Collection[str]) -> Iterator[Record]:
     lines = _lines(file)
     if not (top := list(itertools.islice(lines, HEADER_WITHIN_LINES))):
@@ -135,6 +141,8 @@ def _table(file: IO[str], separators: str, known: Collection[str]) -> Iterator[R
         names = [name.strip() for name in header]
         if twice := [name for name in names if name.lower() in known and names.count(name) > 1]:
             raise ValueError(f"line {line}: two columns are called `{twice[0]}`")
+        holders = {name.rpartition(".")[0] for name in known}
+        plain = {name for name in names if name.lower() in known and name.lower() not in holders}
         line = above + reader.line_num + 1
         for cells in reader:
             if any(map(str.strip, cells[len(names) :])):
@@ -142,7 +150,7 @@ def _table(file: IO[str], separators: str, known: Collection[str]) -> Iterator[R
                 yield line, Unusable("too many cells", f"{found}; quote text with {separator!r}")
             elif cells != header and any(map(str.strip, cells)):
                 pairs = itertools.zip_longest(names, cells)
-                yield line, {name: structure(c) if c else None for name, c in pairs if name}
+                yield line, {name: _cell(text, name in plain) for name, text in pairs if name}
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(

@@ -44,11 +44,14 @@ def _collection(source: Source, held_out: bool, known: Collection[str]) -> Itera
     import datasets
 
     datasets.disable_progress_bars()
+    # Each would wait on a host other than the hub, for nothing that we use.
+    datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     if any(Path(source.path, name).is_file() for name in ("state.json", "dataset_dict.json")):
         saved = datasets.load_from_disk(source.path)
-        if isinstance(saved, dict):
-            saved = saved[_split(source, saved, held_out)]
-        yield from _arrow(saved)
+        splits = saved if isinstance(saved, dict) else {str(saved.split or "train"): saved}
+        if source.subset:
+            raise InputError(f"{source.path}: a saved data set has no `subset`")
+        yield from _arrow(splits[_split(source, splits, held_out)])
         return
     with tempfile.TemporaryDirectory() as cache:
         builder = datasets.load_dataset_builder(source.path, source.subset, cache_dir=cache)
