@@ -49,7 +49,9 @@ def test_text_can_stay_plain(tmp_path, tiny_model):
 
 
 def test_long_prompts_are_named_and_never_dropped(tmp_path, tiny_model):
-    with pytest.raises(InputError, match=r"than 16 tokens: rows 1, 3 \(lines 2, 4\).*23 tokens"):
+    with pytest.raises(
+        InputError, match=r"than 16 tokens: rows 1, 3 \(lines 2, 4\).*Row 3: it has 33 tokens"
+    ):
         prepared(tmp_path, tiny_model(), ["w5", "w5 " * 20, "w5", "w5 " * 30])
 
 

@@ -83,8 +83,9 @@ def _prompt(name: str, prompt: Any, columns: Columns) -> Prompt:
     if name == "text" or "test_imports" in columns:
         # MBPP names the function only in its tests. With all of them shown, a table would pass.
         tests = find(columns, ("test_list",))[1]
-        if isinstance(tests := structure(tests) if isinstance(tests, str) else tests, list):
-            return f"{prompt}\nYour code should pass this test:\n{tests[0]}"
+        tests = structure(tests) if isinstance(tests, str) else tests
+        if tests and isinstance(tests, list):
+            return f"{prompt}\nYour code should pass this test:\n{min(map(str, tests), key=len)}"
     starter = name == "question" and columns.get("starter_code")
     if isinstance(starter, str) and starter.strip() not in prompt:
         return f"{prompt}\n\nStart from this code:\n```python\n{starter.rstrip()}\n```"

@@ -64,11 +64,12 @@ class Ruler:
         if bound <= self._limit and self._all_known and unicodedata.is_normalized("NFKC", text):
             return bound
         if len(text) > self._most_characters:
-            raise self._too_long(f"{len(text):,} characters")
+            raise self._too_long(len(text), "characters")
         tokens = added + (self._sum_of_words(text) if self._by_words else self._count(text))
         if tokens > self._limit:
-            raise self._too_long(f"{tokens:,} tokens")
+            raise self._too_long(tokens, "tokens")
         return tokens
 
-    def _too_long(self, size: str) -> Unusable:
-        return Unusable(f"longer than {self._limit:,} tokens", f"it has {size}; {self._fix}")
+    def _too_long(self, size: int, unit: str) -> Unusable:
+        detail = f"it has {size:,} {unit}, the most; {self._fix}"
+        return Unusable(f"longer than {self._limit:,} tokens", detail, size)

@@ -6,16 +6,18 @@ ROWS_NAMED = 20
 
 
 class Unusable(Exception):
-    """`detail` is about this row, and is shown for the first of its kind."""
+    """Of each kind, the `detail` of the first row with the greatest `size` is shown."""
 
-    def __init__(self, kind: str, detail: str) -> None:
+    def __init__(self, kind: str, detail: str, size: int = 0) -> None:
         super().__init__(kind, detail)
-        self.kind, self.detail = kind, detail
+        self.kind, self.detail, self.size = kind, detail, size
 
 
 @dataclass
 class _Kind:
-    detail: str
+    detail: str = ""
+    shown: int = 0
+    size: int = -1
     count: int = 0
     places: list[tuple[int, int | None]] = field(default_factory=list)
 
@@ -27,7 +29,7 @@ class _Kind:
             text += f" (line{plural} {', '.join(map(str, lines))})"
         if more := self.count - len(rows):
             text += f" and {more:,} more"
-        return f"{text}{'. In the first' * (self.count > 1)}: {self.detail}"
+        return f"{text}{f'. Row {self.shown}' * (self.count > 1)}: {self.detail}"
 
 
 class Problems:
@@ -38,7 +40,9 @@ class Problems:
         self._kinds: dict[str, _Kind] = {}
 
     def add(self, problem: Unusable, row: int, line: int | None) -> None:
-        kind = self._kinds.setdefault(problem.kind, _Kind(problem.detail))
+        kind = self._kinds.setdefault(problem.kind, _Kind())
+        if problem.size > kind.size:
+            kind.detail, kind.shown, kind.size = problem.detail, row, problem.size
         self.count += 1
         kind.count += 1
         if kind.count <= ROWS_NAMED:
