@@ -146,10 +146,11 @@ def test_marked_text_is_not_wrapped_and_starts_once():
 
 def test_a_prompt_fits_exactly_if_its_tokens_do():
     backend = byte_level().backend_tokenizer
-    for text in (*TEXTS, " ".join(TEXTS), "".join(TEXTS)):
+    for text in (*TEXTS, " ".join(TEXTS), TEXTS[0] * 4, "".join(TEXTS)):
         tokens = len(backend.encode(text).ids)
         assert Ruler(backend, 300, tokens, "").at_most(text, add_start=True) == tokens
-        assert tokens <= Ruler(backend, 300, 999, "").at_most(text, add_start=True)
+        for limit in (tokens + 3, 999):
+            assert tokens <= Ruler(backend, 300, limit, "").at_most(text, add_start=True) <= limit
         with pytest.raises(Unusable, match=f"it has {tokens} tokens"):
             Ruler(backend, 300, tokens - 1, "").at_most(text, add_start=True)
     with pytest.raises(Unusable, match="vocabulary"):
