@@ -471,6 +471,14 @@ def test_a_run_that_filters_everything_saves_and_ends_with_the_reason():
     assert state == "failed" and "filtered 256 groups in a row" in cause
 
 
+def test_no_reward_is_overdue_while_a_response_of_its_group_still_runs():
+    job = Job(model="a/b", batch={"prompts": 1, "responses_per_prompt": 2}, max_staleness=0)
+    controller = started(job, [1])
+    for index, owing in enumerate(("generator-0", m.REWARD)):
+        controller.handle("generator-0", m.Generated(0, index, tokens(1)), 0)
+        assert list(controller.waiting_for()) == [owing]
+
+
 def test_the_trainer_steps_on_while_one_generator_keeps_the_evaluated_weights():
     job = Job(model="a/b", batch={"prompts": 1, "responses_per_prompt": 2}, max_staleness=0)
     controller = started(job, [1, 1], held_out=HeldOut(range(3), lambda row: b"", lambda row: "x"))

@@ -217,6 +217,36 @@ def score(): return N * next_door.N"""
     assert outcomes(reward_of(tmp_path, source), call_of("")) == [Score(4)]
 
 
+def test_two_parts_cannot_import_different_neighbours_of_one_name(tmp_path):
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        folder.mkdir()
+        (folder / "namesake.py").touch()
+        (folder / "mine.py").write_text("import namesake\ndef a(): ...\ndef b(): ...")
+    reward = Reward.of([f"{tmp_path}/{name}/mine.py:{name}" for name in "ab"])
+    with pytest.raises(InputError, match=r"b/namesake\.py has the name of .*a/namesake\.py"):
+        Loaded(Setup(code_of([reward]), 5))
+
+
+@pytest.mark.slow
+def test_an_edit_does_not_reach_a_worker_that_starts_later(tmp_path):
+    source = "import os, near\ndef score(response): return near.N + 1 if response else os._exit(1)"
+    (tmp_path / "near.py").write_text("N = 1")
+
+    async def run():
+        async with grading(reward_of(tmp_path, source), 5, workers=1) as grade:
+            (tmp_path / "near.py").write_text("N = 100")
+            reward_of(tmp_path, source.replace("+ 1", "+ 10"))
+            assert (await grade("")).kind == "crash"
+            assert await grade("a") == Score(2)
+
+    asyncio.run(run())
+
+
+def test_weights_that_add_up_to_one_give_full_marks():
+    reward = Reward.of([{"use": f"a.py:f{n}", "weight": n / 10} for n in (7, 2, 1)])
+    assert total(reward, [Score(1)] * 3).value == 1
+
+
 def test_parts_are_weighed_and_named():
     reward = Reward.of(["math", {"use": "a.py:f", "weight": -0.5, "name": "style"}])
     assert total(reward, [Score(1), Score(1, {"n": 3})]) == Score(
@@ -471,6 +501,29 @@ def size(args, samples):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("role", "reward"), [("user", 0), ("tool", 1)])
+def test_a_turn_is_reasoning_only_if_its_own_opening_says_so(role, reward, letters, tmp_path):
+    """R1's template opens a block after the user's message, and none after a tool's."""
+    (tmp_path / "mine.py").write_text("class Tool:\n    def step(self, response): return 'x'")
+    environment = {"use": "mine.py:Tool", "max_turns": 2, "role": role}
+    given = {"model": "m", "data": {"train": "train.jsonl"}, "environment": environment}
+    template = TEMPLATE.removesuffix("<think>") + "{{ '<think>' * (messages[-1].role == 'user') }}"
+    run, answers = RunFolder(tmp_path), []
+    with_template(letters, template).save_pretrained(run.model)
+    write_prompts(run.data, [(ROW, Rendered("A<think>", False, 1))], letters[0])
+
+    async def main():
+        server = Server(make_job(given, tmp_path / "job.yaml"), run, 1, answers.append)
+        await server.ready()
+        await server.answer(Grade(0, 0, 0, first := packed(letters[0], "</think>run<|end|>")))
+        await server.answer(Grade(0, 0, 0, first + answers[0].tokens + packed(letters[0], "4")))
+        await server.close()
+
+    asyncio.run(main())
+    assert answers[1].reward == reward and answers[1].busy_seconds > 0
+
+
+@pytest.mark.slow
 def test_episodes(letters, tmp_path):
     (tmp_path / "mine.py").write_text(COUNTER)
     given = {
@@ -527,7 +580,7 @@ def test_episodes(letters, tmp_path):
         died = await play(server, 1, 0, "die")
         await pause.wait()
         replayed, diverged = await others
-        assert replayed == Graded(1, 1, 3, {"score": 3, "size": 1})
+        assert replayed == Graded(1, 1, 3, {"score": 3, "size": 1}, replayed.busy_seconds)
         assert isinstance(died, GradingFailed) and "exit code 1" in died.reason
         assert "answered differently" in diverged.reason
         assert list(server._episodes) == [(9, 0)]

@@ -49,14 +49,13 @@ class Evaluation:
         self._due = self._version = self._issued = self._open = 0
         self._results: defaultdict[str, list[_Result | None]] = defaultdict(list)
 
-    @property
-    def under_way(self) -> bool:
-        return bool(self._chosen)
+    def lacks(self, version: int) -> bool:
+        return self._last_step != version
 
     def begin_if_due(self, version: int) -> bool:
         last, every, final = self._last_step, self._job.evaluation.every_steps, self._job.steps
         due = last is None or version // every > last // every or last < version == final
-        if self.under_way or not due:
+        if self._chosen or not due:
             return False
         # The last generators pass weights on to no others. Half stay with the trainer.
         names = [*reversed(self._router.replicas)]

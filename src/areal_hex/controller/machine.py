@@ -134,7 +134,7 @@ class Controller:
         owed = {TRAINER: f"the checkpoint of step {self._saved_version}"} if self._saving else {}
         if self._trainer_task:
             owed[TRAINER] = self._trainer_task
-        if grading := self._rollouts.grading.total():
+        if grading := self._rollouts.overdue:
             owed[REWARD] = f"the rewards of {grading} responses"
         for name, replica in self._router.replicas.items():
             if replica.running:
@@ -218,8 +218,10 @@ class Controller:
         if self._ending and self._saving:
             return
         if self._exported:
-            if self._stop or not (self._evaluation and self._evaluation.under_way):
+            if not (self._evaluation and self._evaluation.lacks(self.version)):
                 self._end(End("finished"))
+            elif self._stop:
+                self._end(self._stop)
         elif self.version >= self._job.steps:
             self._order(m.Export(), "the final model")
         elif self._stop:

@@ -22,6 +22,11 @@ class Rollouts:
         self._groups: dict[int, Group] = {}
         self._made_by: dict[tuple[int, int], str] = {}
 
+    @property
+    def overdue(self) -> int:
+        """A reward may need the whole group, so none is due while a response of it still runs."""
+        return sum(not self._groups[number].open for number, _ in self._made_by)
+
     def start(self, number: int, group: Group, name: str) -> None:
         """The router has already made room for it."""
         self._groups[number], group.replica = group, name

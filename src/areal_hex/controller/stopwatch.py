@@ -46,22 +46,15 @@ class Stopwatch:
         }
         self._requests: dict[tuple[int, int], _Request] = {}
         self._step, self._training = TrainerTiming(0, 0), False
-        self._workers, self._grading, self._since = plan.cluster.services.reward_workers, 0, 0.0
 
     def note(self, role: str, message: m.Message, now: float) -> None:
         """Of a message to or from `role`."""
         if replica := self._replicas.get(m.generator_name(0) if self._shared else role):
             self._pass_time(replica, now)
-        self._step.grading_seconds += (now - self._since) * min(self._grading, self._workers)
-        self._since = now
         match message:
-            case m.Grade():
-                self._grading += 1
-            case m.Observed():
-                self._grading -= 1
-            case m.Graded() | m.GradingFailed():
-                self._grading -= 1
+            case m.Graded():
                 self._step.graded += 1
+                self._step.grading_seconds += message.busy_seconds
             case m.Train(version):
                 self._step.step, self._training = version + 1, True
             case m.Trained():

@@ -31,6 +31,7 @@ class Setup(Struct):
     steps: int = 1
     model: str | None = None
     rows: list[str] = []
+    sources: dict[str, bytes] = {}
 
 
 class Given(Struct):
@@ -93,6 +94,7 @@ class Traits(Struct):
 class Ready(Struct, tag=True):
     traits: dict[int, Traits] = {}
     refusal: str | None = None
+    sources: dict[str, bytes] = {}
 
 
 class Waiting(Struct, tag=True):

@@ -59,7 +59,8 @@ def total(reward: Reward, outcomes: list[Outcome]) -> Score | Failure:
             parts |= {f"{part.label}/" * several + name: n for name, n in outcome.parts.items()}
     if value is None or not math.isfinite(value):
         return Failure("not_finite", f"the reward is {value}, not a finite number")
-    return Score(value, parts)
+    # Weights of 0.7, 0.2 and 0.1 must reach 1, and equal sums of different parts must be equal.
+    return Score(round(value, 12) if several else value, parts)
 
 
 class Grader:
@@ -92,6 +93,11 @@ class Grader:
             self.pools |= dict.fromkeys(code, Pool(replace(self._setup, code=code), self._workers))
         for pool in set(self.pools.values()):
             await pool.ready()
+
+    @property
+    def busy_seconds(self) -> float:
+        """Summed over the workers. One whose calls all wait is not busy."""
+        return sum(pool.busy_seconds for pool in set(self.pools.values()))
 
     async def close(self) -> None:
         for pool in set(self.pools.values()):

@@ -11,6 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from areal_hex.rewards.calls import Code
+from areal_hex.rewards.sources import SOURCES, USERS, Loader, keep_modules_of
 from areal_hex.rewards.texts import NoTokens
 from areal_hex.spec.errors import InputError, suggestion
 
@@ -28,7 +29,6 @@ class Sample(SimpleNamespace):
         ABORTED, FAILED = "aborted", "failed"
 
 
-USERS = "areal_hex_user_"
 PEERS = ("areal", "realhf", "slime", "trl", "verl")
 STAND_INS: dict[str, Any] = {
     "slime.utils.types": SimpleNamespace(Sample=Sample),
@@ -53,7 +53,8 @@ def _stand_in(dotted: str, module: Any) -> None:
 @functools.cache
 def _run_file(file: str) -> ModuleType:
     package = _package(f"{USERS}{len(sys.modules)}", [str(Path(file).parent)])  # for `from .x`
-    spec = importlib.util.spec_from_file_location(f"{package.__name__}.main", file)
+    name = f"{package.__name__}.main"
+    spec = importlib.util.spec_from_file_location(name, file, loader=Loader(name, file))
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -75,9 +76,24 @@ def import_module(place: str) -> ModuleType:
         raise InputError(" ".join(problem.split())) from None
 
 
+def _refuse_namesakes(home: Path) -> None:
+    """Python holds one module of each name, so this folder's would be passed over in silence."""
+    for name, module in list(sys.modules.items()):
+        if "." not in name and (file := getattr(module, "__dict__", {}).get("__file__")) in SOURCES:
+            for other in (home / f"{name}.py", home / name / "__init__.py"):
+                if other.exists() and not other.samefile(file):
+                    raise InputError(
+                        f"{other} has the name of {file}, which another part imports; rename one, "
+                        f"or have that part write `from . import {name}`"
+                    )
+
+
 def load(code: Code) -> Any:
     is_file = code.use.startswith("/")
     place, _, name = code.use.rpartition(":" if is_file else ".")
+    if home := str(Path(place).parent) if is_file else code.folder:
+        _refuse_namesakes(Path(home))
+        keep_modules_of(home)
     # A file may import its neighbours, but one called trl.py or code.py must hide nothing.
     sys.path[:] = [*filter(None, [code.folder]), *sys.path, *[str(Path(place).parent)] * is_file]
     for dotted, stand_in in STAND_INS.items():

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -63,6 +64,9 @@ class Observations:
     def _as_text(self, text: str) -> list[int]:
         ids = self._plain.encode(text, add_special_tokens=False).ids
         return [n for n in ids if n not in self._added or self._added[n] not in text]
+
+    def ending(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.backend_tokenizer.decode(list(tokens[-16:]), False))
 
     def tokens(self, text: str, prompt: list[int] | None, last: int, room: int) -> list[int] | None:
         """`last` is the token that ended the model's turn. None if there are more than `room`.

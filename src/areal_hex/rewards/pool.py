@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,6 +62,7 @@ class Worker:
         self.latest: int | None = None  # the call that has neither ended nor begun to wait
         self.taken = -1  # when it last took a call that any worker could
         self.retired = self.hung = False
+        self.began = 0.0  # on the latest call
 
     @property
     def is_free(self) -> bool:
@@ -97,7 +99,7 @@ class Worker:
 
 class Pool:
     def __init__(self, setup: Setup, size: int) -> None:
-        self._setup, self._numbers = setup, itertools.count()
+        self._setup, self._numbers, self.busy_seconds = setup, itertools.count(), 0.0
         self._queue: deque[_Pending] = deque()
         self._workers: set[Worker] = set()
         self._first: asyncio.Future[Ready] = asyncio.Future()
@@ -157,6 +159,7 @@ class Pool:
     def _started(self, ready: Ready) -> None:
         if not self._first.done():
             self._first.set_result(ready)
+            self._setup.sources.update(ready.sources)
         if ready.refusal:
             while self._queue and not self._workers:
                 _settle(self._queue.popleft(), [Failure("crash", ready.refusal)], None)
@@ -170,6 +173,7 @@ class Pool:
             worker.taken = next(self._numbers)
         if worker.queue and not (worker.queue[0].alone and worker.running):
             worker.latest = number = next(self._numbers)
+            worker.began = time.monotonic()
             worker.running[number] = pending = worker.queue.popleft()
             worker.writer.write(calls.frame((number, pending.call)))
             self._time(worker, pending, self._setup.seconds)
@@ -182,6 +186,8 @@ class Pool:
         pending.timer = asyncio.get_running_loop().call_later(seconds, expire)
 
     def _handle(self, worker: Worker, message: Waiting | Done) -> None:
+        if isinstance(message, Waiting) or message.number == worker.latest:
+            self.busy_seconds += time.monotonic() - worker.began
         if isinstance(message, Waiting):
             assert worker.latest is not None
             pending = worker.running[worker.latest]

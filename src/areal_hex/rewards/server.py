@@ -27,7 +27,7 @@ class Server:
         self._prompts = [Prompts(folder) for folder in folders if folder.is_dir()]
         self._grader = Grader(job.rewards, setup, workers)
         self._episodes: dict[tuple[int, int], Episode] = {}
-        self.close = self._grader.close
+        self.close, self._reported_seconds = self._grader.close, 0.0
 
     async def ready(self) -> None:
         await self._grader.ready()
@@ -48,6 +48,9 @@ class Server:
 
         episode = self._episodes.pop(key, None) or Episode(self._grader.pools[ENVIRONMENT], call)
         turn.tokens, turn.number = request.tokens[episode.seen :], episode.turns + 1
+        if episode.seen:
+            before = array("i", request.tokens[: episode.seen])
+            turn.reasoning = opens_reasoning(self._observations.ending(before))
         outcome = await episode.step(turn)
         if isinstance(outcome, Failure):
             self._report(request, Failure(outcome.kind, f"environment: {outcome.reason}"))
@@ -82,4 +85,6 @@ class Server:
             self._send(GradingFailed(request.group, request.index, outcome.reason, kind))
         else:
             assert outcome.value is not None
-            self._send(Graded(request.group, request.index, outcome.value, outcome.parts))
+            before, self._reported_seconds = self._reported_seconds, self._grader.busy_seconds
+            seconds = self._reported_seconds - before
+            self._send(Graded(request.group, request.index, outcome.value, outcome.parts, seconds))

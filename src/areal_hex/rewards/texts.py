@@ -65,6 +65,6 @@ class Texts:
         return str(self._tokenizer.decode(self.ids(turn.tokens), True))
 
     def said(self, turn: Turn) -> str:
-        if turn.given:
+        if turn.given and turn.tokens is None:
             return turn.given.response
         return str(self.whole([n for n in self.ids(turn.tokens) if n not in self._markers], ""))

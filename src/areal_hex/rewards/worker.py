@@ -26,7 +26,7 @@ from areal_hex.rewards.calls import (
     well_formed,
 )
 from areal_hex.rewards.loaded import Loaded
-from areal_hex.rewards.loading import USERS
+from areal_hex.rewards.sources import SOURCES, USERS
 from areal_hex.spec.errors import InputError
 
 
@@ -59,11 +59,14 @@ class Worker:
         self._channel.sendall(frame(message))
 
     def serve(self) -> None:
+        SOURCES.update(self._setup.sources)
         try:
             self._loaded = Loaded(self._setup)
         except InputError as error:
             return self._send(Ready(refusal=well_formed(str(error))))
-        self._send(Ready({n: loaded.traits for n, loaded in self._loaded.code.items()}))
+        self._send(
+            Ready({n: loaded.traits for n, loaded in self._loaded.code.items()}, sources=SOURCES)
+        )
         self._loop.add_reader(self._channel, self._loop.stop)
         while True:
             # The loop stands still during a plain function, which may want a loop of its own.

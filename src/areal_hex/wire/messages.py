@@ -102,6 +102,7 @@ class Graded(_Message):
     index: int
     reward: float
     parts: dict[str, float] = {}
+    busy_seconds: float = 0  # of all reward workers, since the reward before
 
 
 class GradingFailed(_Message):
