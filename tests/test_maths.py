@@ -103,14 +103,14 @@ e^x+C ✓ c+\exp(x) ✗ e^x ¦ e^x+x
 n \ge 3 ✓ \text{all integers } n \geq 3 ¦ \text{for all } n \ge 3 ✗ \text{all odd } n \ge 3
 y^2=4x \ (x\ne0) ✓ 4x=y^2 \text{ for } x \neq 0 ✗ y^2=4x ¦ y^2=4x, x>0
 f \equiv 0 ✓ f(x)=0 ✗ f \equiv 1
-(1) 3; (2) 5 ✓ 3, 5 ✗ 3, 10
+(1) 3; (2) 5 ✓ 3, 5 ¦ a) 3 b) 5 ✗ 3, 10 ¦ 5, 3
 A(1,2) ✓ (1, 2) ✗ A(2,1)
 0.75 ✓ \frac34 \text{ (or } 75\%) ✗ \frac34 \text{ (or } 70\%)
 2e-1 ✓ -1+2e ✗ 0.2
 \frac{x}{2}+1 ✓ 1/2x + 1 ✗ \frac{1}{2x}+1
 \log_23 ✓ \frac{\ln3}{\ln2} ¦ \log_{2}{3} ✗ \log_3 2
 \vec{a}+\frac12\overrightarrow{BC} ✓ \frac{\vec{BC}}{2}+\vec a ✗ \vec{a}+\frac12\overrightarrow{CB}
-n \equiv 1 \pmod{3} ✓ n\equiv1 \text{ (mod } 3) ¦ n \equiv 1 \mod 3 ✗ n \equiv 1 \pmod{4} ¦ 1
+n \equiv 1 \pmod{3} ✓ n\equiv1 \text{ (mod } 3) ¦ n ≡ -2 (mod 3) ¦ n=3k+1 ✗ n \equiv 1 \pmod{4} ¦ 1
 (1,1,2) \text{ and its permutations} ✓ (2,1,1),(1,2,1),(1,1,2) ✗ (1,1,2) ¦ (2,1,1),(1,2,1)
 7.5 hours ✓ 7 hours and 30 minutes ¦ 450 minutes ✗ 7 hours 50 minutes
 4\% \text{ decrease} ✓ decreases by 4% ✗ increases by 4%
@@ -118,6 +118,27 @@ n \equiv 1 \pmod{3} ✓ n\equiv1 \text{ (mod } 3) ¦ n \equiv 1 \mod 3 ✗ n \eq
 2 ✓ two solutions ¦ 2 \text{ (metres)} ¦ Rs. 2 ✗ two thirds ¦ two hundred ¦ 2 \text{ (or more)}
 \text{all odd integers} ✓ odd ¦ n \text{ is odd} ¦ any odd number ✗ even ¦ odd primes ¦ n is not odd
 \text{max}=5, \text{min}=1 ✓ minimum is 1, maximum is 5 ✗ max = 1, min = 5
+60 \mathrm{~km} / \mathrm{h} ✓ 60 ¦ 60km/h ✗ 60 m/s
+3 \frac { 1 } { 2 } ✓ 3.5 ✗ 1.5
+-1or3 ✓ 3, -1 ✗ 3
+0,75 ✓ \frac34 ✗ 75
+\frac13=33.3\% ✓ \frac13 ¦ 0.333... ✗ 0.3
+\left[\frac{n}{20}\right] ✓ floor(n/20) ✗ \frac{n}{20} ¦ 0
+\mathrm{C}_{2 n}^{n} ✓ \binom{2n}{n} ✗ \binom{2n}{2}
+\pi r^2 ✓ r^2\pi=\pi r^2 ✗ \pi n^2
+f(n)=an+b ✓ f(x)=mx+c \text{ for all } x \in \mathbb{Z}^+ ✗ f(n)=an ¦ f(n)=an+b \text{ for all even } n
+\left\{\begin{array}{l}x=1 \\ y=2\end{array}\right. ✓ x=1; y=2 ¦ x=1 \quad y=2 ✗ x=1 or y=2
+\frac{x-1}{2}=\frac{y}{3}=z ✓ \frac{x-1}2=y/3=z ✗ \frac{x-1}{2}=\frac{y}{5}=z
+|x|>1 ✓ ]-\infty,-1[ \cup ]1,\infty[ ✗ x>1 ¦ |x|<1
+x \ne 1 ✓ \text{all real numbers except } 1 ✗ \mathbb{R}
+a>1, b<2 ✓ b<2 \text{ and } a>1 ✗ a>1 \text{ or } b<2
+> ✓ \gt ✗ <
+\begin{cases}1&n\text{ odd}\\2&n\text{ even}\end{cases} ✓ 2 for even n, 1 if n is odd ✗ 1, 2 ¦ 1 for even n, 2 for odd n
+\text{There are no such integers.} ✓ \emptyset ¦ No ✗ 0 ¦ Yes
+\text{second quadrant} ✓ Quadrant II ¦ 2 ✗ III
+20\% \text{ profit} ✓ profit of 20% ✗ loss of 20%
+ACD ✓ A, C, D ✗ AC
+\text{(B)}\ (1,2) ✓ (1,2) ✗ (2,1)
 """  # noqa: E501
 
 
@@ -167,6 +188,7 @@ def test_kinds_of_answer(reference, right, wrong):
         ("It is negative 7.", 0),
         ("It is the square root of 7.", 0),
         ("It is more than 7.", 0),
+        ("\\boxed{\\text{less than}: 7}", 0),
         ("7 is wrong, it is 8.", 0),
         ("<think>\\boxed{7}", 0),
         ("<think>\\boxed{7}</think>", 0),

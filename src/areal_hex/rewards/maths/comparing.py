@@ -83,9 +83,11 @@ def _same_ratio(reference: Answer, given: Answer) -> bool:
 
 def _quantity(equation: Answer) -> bool:
     """Whether it gives the value of something, like a + b = 5 and unlike the line x + y = 5."""
-    if equation.text != "=" or letters(*equation.parts[1].texts()):
+    if equation.text.strip("="):
         return False
-    left, right = equation.parts[0].text, equation.parts[1].text
+    if letters(*equation.parts[-1].texts()):
+        return _same(*equation.parts[-2:])  # one formula in two forms
+    left, right = equation.parts[0].text, equation.parts[-1].text
     if re.fullmatch(r"[^-+]*\\(?:sin|cos|tan|frac|lim)[^-+]*", left):
         return True
     return not letters(left) & set("xy") and right != "0"
@@ -95,9 +97,9 @@ def _same_choice(reference: Answer, given: Answer) -> bool:
     if reference.kind == given.kind:
         contents = not (reference.parts and given.parts) or _in_order(reference.parts, given.parts)
         return reference.text == given.text and contents
-    if reference.kind == "choice":
-        return given.text.upper() == reference.text or _in_order(reference.parts, [given])
-    return reference.text.upper() == given.text or _in_order([reference], given.parts)
+    if "atom" in (reference.kind, given.kind) and reference.text.upper() == given.text.upper():
+        return True
+    return _in_order(*(a.parts if a.kind == "choice" else [a] for a in (reference, given)))
 
 
 def _same_kind(reference: Answer, given: Answer) -> bool:
@@ -108,11 +110,10 @@ def _same_kind(reference: Answer, given: Answer) -> bool:
         case "≈", _:
             return any(_same(part, given) for part in a)
         case _, "≈":
-            rounded = (
-                len(b) == 2 and "." in b[1].text and rounds_to(value(b[0].text, {}), b[1].text)
-            )
-            return _same(reference, b[0]) or (rounded and _same(reference, b[1]))
-        case ("choice", "choice" | "atom") | ("atom", "choice"):
+            if (exact := _same(reference, b[0])) or "." not in b[-1].text:
+                return exact
+            return rounds_to(value(b[0].text, {}), b[-1].text) and _same(reference, b[-1])
+        case ("choice", _) | (_, "choice"):
             return _same_choice(reference, given)
         case "named", "named" if reference.text != given.text:
             if all(re.fullmatch(LETTER, name) for name in (reference.text, given.text)) and (
@@ -123,9 +124,9 @@ def _same_kind(reference: Answer, given: Answer) -> bool:
         case ("named" | "relation", "relation") | ("relation", "named"):
             return _same_relation(reference, given)
         case "relation", "atom":
-            return _quantity(reference) and _same(a[1], given)
+            return _quantity(reference) and _same(a[-1], given)
         case "atom", "relation":
-            return _quantity(given) and _same(reference, b[1])
+            return _quantity(given) and _same(reference, b[-1])
         case ("atom", "list") | ("list", "atom"):  # one value in two forms, as in 1/2 or 0.5
             return bool(reference.text and given.text) and all(
                 _same(x, y) for x in a or [reference] for y in b or [given]
@@ -134,13 +135,15 @@ def _same_kind(reference: Answer, given: Answer) -> bool:
             return _same(a[0], b[0] if given.kind == "named" else given)
         case _, "named":
             return _same(reference, b[0])
-        case "record", "record":
+        case "record", "record" if a[0].text and b[0].text:
             a, b = (tuple(sorted(parts, key=lambda part: part.text)) for parts in (a, b))
             return [p.text[:3] for p in a] == [p.text[:3] for p in b] and _in_order(a, b)
+        case "list", "list" if reference.text != given.text and {p.text for p in a} <= {*"<>≤≥≠"}:
+            return False  # "and" is not "or"
         case ("list", "list" | "record") | ("∪", "∪"):
             return (_in_order if "…" in reference.texts() else _in_any_order)(a, b)
         case ("()" | "list", "()" | "list") if len(a) > 2:
-            return _in_order(a, b)
+            return not given.text and _in_order(a, b)
         case "record", "list":
             return not given.text and _in_order(a, b)
         case "relation", "list":  # an ordering
@@ -166,16 +169,13 @@ def _same(reference: Answer, given: Answer) -> bool:
 
 
 def _dummies(answer: Answer) -> set[str]:
-    """Letters that any other would do for: parameters, a function's argument, the k of kπ."""
+    """Letters that any other would do for: parameters, and the letters of a function."""
     found = {letter for part in answer.parts for letter in _dummies(part)}
     if answer.kind == "family":
         return found | letters(answer.text)
     if answer.kind == "named" and "(" in answer.text[1:]:
-        return found | letters(answer.text.partition("(")[2]) | {"c", "C"}
-    periodic = answer.kind == "atom" and ("\\pi" in answer.text or "°" in answer.text + answer.unit)
-    if re.search(r"\+ ?C$", answer.text):
-        found.add("C")
-    return found | (set("kn") if periodic else set())
+        return found | letters(*answer.texts())
+    return found | set(re.findall(r"\+ ?(C)$", answer.text))
 
 
 def _renamed(answer: Answer, names: dict[str, str]) -> Answer:
@@ -188,13 +188,15 @@ def _renamed(answer: Answer, names: dict[str, str]) -> Answer:
 
 def _spellings(reference: Answer, given: Answer) -> Iterator[Answer]:
     yield given
-    if dummies := _dummies(reference) | _dummies(given):
-        ours, theirs = letters(*reference.texts()), letters(*given.texts())
-        old, new = sorted(theirs - ours), sorted(ours - theirs)
-        if 0 < len(old) == len(new) <= 3:
-            for order in itertools.permutations(new):
-                if all(a in dummies or b in dummies for a, b in zip(old, order, strict=True)):
-                    yield _renamed(given, dict(zip(old, order, strict=True)))
+    ours, theirs = letters(*reference.texts()), letters(*given.texts())
+    old, new = sorted(theirs - ours), sorted(ours - theirs)
+    if 0 < len(old) == len(new) <= 3:
+        dummies = _dummies(reference) | _dummies(given)
+        periodic = set("kmn" if re.search(r"\\pi|°", "".join(reference.texts())) else "")
+        for order in itertools.permutations(new):
+            names = dict(zip(old, order, strict=True))
+            if all(dummies & {*pair} or periodic >= {*pair} for pair in names.items()):
+                yield _renamed(given, names)
 
 
 def same(reference: Answer, given: Answer) -> bool:

@@ -81,7 +81,7 @@ def _last_formula(text: str) -> list[str]:
         start = runs.pop().start()
     if _NOT_ITSELF.search(text[:start]):
         return []
-    if sign := re.search(r"(?i)(?:negative|(?:in|de)crease[sd]? by)$", text[:start]):
+    if sign := re.search(r"(?i)(?:negative|(?:in|de)crease[sd]? by|loss of)$", text[:start]):
         start = sign.start()
     unit = re.split(r"[,.!?:\n]|\b(?:and|but)\b", text[last.end() :])[0]
     if re.search(r"(?<!\\)[)\]]\$? *$", last[0]) and "or" not in unit.split():

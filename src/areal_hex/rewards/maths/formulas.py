@@ -22,7 +22,7 @@ mp.dps = 120
 _NOISE = mp.mpf(10) ** -100
 _MOST_BITS, _MOST_TOKENS, _DEEPEST = 100_000, 150, 6
 
-DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
+DECIMAL = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _GREEK = (
     "alpha|beta|gamma|[dD]elta|epsilon|zeta|eta|theta|kappa|lambda|mu|nu|xi|rho|sigma|tau|phi|chi"
     "|psi|[oO]mega|ell"
@@ -200,16 +200,17 @@ def close(a: Number, b: Number) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _samples(letter: str, signed: bool) -> list[Fraction]:
     chance = random.Random(letter)
+    large = [Fraction(n) for n in chance.sample(range(50, 150), 2)]
     if letter in "kmnN":  # counts, with every remainder that a floor or a sign could turn on
-        return [Fraction(n) for n in chance.sample(range(2, 14), 12)]
+        return [Fraction(n) for n in chance.sample(range(2, 14), 12)] + large
     signs = chance.sample([1, -1 if signed or letter in "xyzt" else 1] * 6, 12)
-    return [
-        Fraction(s * chance.randrange(1, 4000 * 4 ** (i % 3)), 4001) for i, s in enumerate(signs)
-    ]
+    sizes = [Fraction(chance.randrange(1, 4000 * 4 ** (i % 3)), 4001) for i in range(12)]
+    return [sign * size for sign, size in zip(signs, sizes, strict=True)] + large
 
 
 def points(*texts: str) -> list[Point]:
     """Values of their letters at which to compare formulas, the same on every run."""
     signed = any("|" in text for text in texts)
     samples = {letter: _samples(letter, signed) for letter in letters(*texts)}
-    return [{k: v[i] for k, v in samples.items()} for i in range(12 if samples else 1)]
+    count = 14 if re.search(r"\||floor|ceil", "".join(texts)) else 12  # steps may lie far out
+    return [{k: v[i] for k, v in samples.items()} for i in range(count if samples else 1)]

@@ -37,27 +37,34 @@ class Answer:
 _MOST_SIGNS = 4  # each ± doubles an answer
 _FILLER = re.compile(
     r"(?i)^(?:(?:only|about|approximately|exactly|option|choice|both|the(?= \d))\b|≈) ?"
-    r"|^(?:the )?(?:final )?answer(?: is\b| ?:) ?| only$"
+    r"|^(?:the )?(?:final )?answer(?: is\b| ?:) ?| only$| ?respectively$| is the only \w+$"
     r"|^(?:(?:for )?(?:all|any|every) )?"
     r"(?:(?:real |positive )?(?:integer|number)s? )?(?=\w ?[<>≤≥≠])"
 )
 _LABEL = re.compile(
-    rf"(?i)(?!.*\b(?:not|no|or|if|{DOUBT})\b)([a-z]{{3}}[a-z ]*?) ?(?:\bis\b|\bare\b|:|=) ?(.+)"
+    rf"(?i)(?!.*\b(?:not|no|or|if|wrong|{DOUBT})\b)([a-z]{{3}}[a-z ]*?|the [^=:]*?(?= is ))"
+    r"(?<!than)(?<!than ) ?(?:\b(?:is|are|will be|equals)\b|:|=) ?(.+)"
 )
 _CHOICE = re.compile(r"(?:\( ?([A-J]) ?\)|([A-J]) ?(?:\)|[.:] (?![A-Z]\b)))[.: ]*(.*)")
 _NAME = re.compile(
-    rf"{LETTER}(?:'*|\^\{{-1\}})(?: ?\([\w, ]+\))?|(?:m? ?\\angle ?)?[A-Z]{{1,4}}"
-    r"|\\frac\{d\w\}\{d\w\}"
+    rf"{LETTER}(?:'*|\^\{{-1\}})(?: ?\([\w, ]+\))?|(?:m? ?\\angle ?)?(?:[A-Z] ?){{1,4}}"
+    r"|\\frac\{d\w\}\{d\w\}|[|\[][A-Z]{2,4}[|\]]"
 )
 _MATRIX = re.compile(r"([^=]*?)[(\[]? ?\\begin\{([pb]?matrix|array|cases)\}(.*)\\end\{\2\} ?[)\]]?")
-_NAMES = rf"{LETTER}(?: ?, ?{LETTER})*"
+_NAMES = rf"{LETTER}(?:(?: ?, ?| and ){LETTER})*"
 _DOMAIN = (
     r"(?:(?:an?|any|some|arbitrary|positive|non-?negative|real) )*"
-    r"(?:integer|constant|number|real)s?|ℝ|\\mathbb ?\{?[ZN]\}?|[ZNR]"
+    r"(?:integer|constant|number|real)s?|[ℝZNQR](?:[_^](?:[+*]|\{(?:[+*]|>0)\}))?"
 )
 _FAMILY = re.compile(
     rf"(.+?)(?:[,;(]| (?=for|where|with))[ ,(]*(?:(?:for|where|with) (?:all |any |some |every )?)?"
-    rf"(?:({_NAMES}) ?(?:∈|is|are) ?({_DOMAIN})|({_DOMAIN}) ({_NAMES})|(?<=all ){_NAMES}) ?\)?"
+    rf"(?:({_NAMES}) ?(?:∈|is|are) ?({_DOMAIN})|({_DOMAIN}) ({_NAMES})(?: ?∈ ?ℝ)?"
+    rf"|(?<=all )({_NAMES})(?: ?(?:> ?0|≥ ?[01]))?) ?\)?"
+)
+_PART = r"(?:^|[;,.] ?| )\(?([1-6a-e]|i{1,3})\) +(?=[\w\\(\[]|-\S)"
+_ORDERS = re.compile(
+    r"(?i)(?:all |any )?permutations? of (.*\))|(.*\)),? (?:in any order|(?:and|up to|or) "
+    r"(?:(?:all|its|their|any) )*permutations?(?: thereof)?)"
 )
 
 
@@ -79,8 +86,8 @@ def _inside(text: str) -> tuple[str, str] | None:
     found = re.fullmatch(r"(\\\{|[(\[{])(.*?)(\\\}|[)\]}])", text)
     if not found:
         return None
-    depths = itertools.accumulate((c in "([{") - (c in ")]}") for c in found[2])
-    return None if -1 in depths else (found[1][-1] + found[3][-1], found[2].strip())
+    depths = [0, *itertools.accumulate((c in "([{") - (c in ")]}") for c in found[2])]
+    return None if -1 in depths or depths[-1] else (found[1][-1] + found[3][-1], found[2].strip())
 
 
 def _signs(text: str) -> list[str]:
@@ -95,13 +102,12 @@ def _signs(text: str) -> list[str]:
 
 def _records(items: list[Answer]) -> list[Answer]:
     """x = 1, y = 2, x = 3, y = 4 is two solutions, but x_1 and x_2 are two values of x."""
-    names = [re.sub(r"^x_\d$", "x", item.text) for item in items]
+    names = [re.sub(r"(?<=^[xyzt])_\d$", "", item.text) for item in items]
     size = len(set(names))
     if any(item.kind != "named" for item in items):
         return items
-    if size == 1:
-        return [Answer("named", item.parts, names[0]) for item in items]
-    if names != names[:size] * (len(names) // size):
+    items = [Answer("named", item.parts, name) for item, name in zip(items, names, strict=True)]
+    if size < 2 or names != names[:size] * (len(names) // size):
         return items
     return [Answer("record", tuple(items[i : i + size])) for i in range(0, len(items), size)]
 
@@ -112,8 +118,10 @@ def _list(text: str) -> Answer:
     for alternative in alternatives:
         pieces = _split(alternative, r"(?:, ?)?\band\b|[,¶]")[0]
         items += _records([_item(signed) for piece in pieces for signed in _signs(piece)])
+    if not (either := "or" in "".join(signs)):
+        items = _records([item for item in items if item != Answer("atom")] or items)
     flat = [p for item in items for p in (item.parts if item.kind == "list" else [item])]
-    return items[0] if len(items) == 1 else Answer("list", tuple(flat), "or" if signs else "")
+    return items[0] if len(items) == 1 else Answer("list", tuple(flat), "or" if either else "")
 
 
 def _equation(sides: list[str]) -> Answer:
@@ -121,7 +129,8 @@ def _equation(sides: list[str]) -> Answer:
     if len(before) > 1 and all(_NAME.fullmatch(side) for side in before):
         return Answer("record", tuple(_equation([side, last]) for side in before))
     if _NAME.fullmatch(before[0]):
-        return Answer("named", (_item(last),), before[0].replace(" ", ""))
+        name = re.sub(r"m? ?\\angle|[ |]|^\w_\{\\?(?=m(?:ax|in))", "", before[0])
+        return Answer("named", (_item(last),), name)
     left, right = _item(before[0]), _item(last)
     if left.kind == right.kind == "()" and len(left.parts) == len(right.parts):
         pairs = zip(left.parts, right.parts, strict=True)
@@ -129,7 +138,10 @@ def _equation(sides: list[str]) -> Answer:
     if _NAME.fullmatch(last) and not letters(*left.texts()):
         return _equation([last, before[0]])
     if left.kind != "atom" or not letters(*left.texts(), *right.texts()):
-        return right  # working, as in 3 + 4 = 7
+        rounded = "\\" in left.text and re.fullmatch(r"-?\d+\.\d+", right.text)
+        return Answer("≈", (right, left)) if rounded else right  # working, as in 3 + 4 = 7
+    if len(before) > 1 and all(letters(side) for side in before):
+        return Answer("relation", tuple(map(_item, sides)), "=" * len(before))
     return Answer("relation", (left, right), "=")
 
 
@@ -147,8 +159,8 @@ def _matrix(factor: str, environment: str, body: str) -> Answer:
 
 def _bracketed(brackets: str, text: str) -> Answer:
     if brackets == "{}":
-        builder = re.fullmatch(rf"{LETTER} ?(?:∈ ?ℝ ?)?[|:](.*[<>≤≥≠=].*)", text)
-        return read(builder[1] if builder else text)
+        builder = re.fullmatch(rf"(?:{LETTER}|\(x, ?y\)) ?(?:∈ ?ℝ ?)?[|:](.*[<>≤≥≠=].*)", text)
+        return read(builder[1] if builder else re.sub(rf"[|:] ?(?={_NAMES} ?∈)", ",", text))
     pieces = _split(text, "[,;]")[0]
     parts = tuple(map(_item, pieces))
     if brackets == "[]" and all(part.kind == "[]" for part in parts):
@@ -165,12 +177,17 @@ def _item(text: str) -> Answer:
         return Answer("named", (_item(label[2]),), label[1].lower().removeprefix("the "))
     if inside := _inside(re.sub(r"^[A-Z] ?(?=\([^a-z]*,)", "", text)):  # a point may bear a name
         return _bracketed(*inside)
+    if (
+        len(case := _split(text, r" (?:if|for|when) (?!all|every)(?=.{0,20}\b[b-z]\b(?<!'.))")[0])
+        == 2
+    ):
+        return Answer("()", tuple(map(_item, case)))
     sides, signs = _split(text, "[=∈<>≤≥≠]")
     if signs == ["∈"]:
         return Answer("named", (_item(sides[1]),), sides[0].replace(" ", ""))
     if set(signs) == {"="}:
         return _equation(sides)
-    if signs:
+    if signs and any(sides):
         return Answer("relation", tuple(map(_item, sides)), "".join(signs))
     if matrix := _MATRIX.fullmatch(text):
         return _matrix(matrix[1].strip(), matrix[2], matrix[3])
@@ -195,26 +212,29 @@ def read(text: str) -> Answer:
         rf"(?i)(yes|no)[,.!](?!.*\b(?:yes|no|or|{DOUBT})\b)[a-z ,.']*", text
     ):
         return Answer("atom", (), verdict[1])
-    if orders := re.fullmatch(
-        r"(.*\)),? (?:and|up to|or) (?:(?:all|its|their|any) )*permutations?", text
-    ):
-        found = _list(orders[1])
+    before, *asked = re.split(_PART, text)  # the numbered parts of a question
+    if not before and re.fullmatch("123?4?5?6?|abc?d?e?|iii(?:iii)?", "".join(asked[::2])):
+        return Answer("record", tuple(Answer("named", (read(part),)) for part in asked[1::2]))
+    if orders := _ORDERS.fullmatch(text):
+        found = _list(orders[1] or orders[2])
         tuples = found.parts if found.kind == "list" else (found,)
         if all(len(t.parts) <= 4 and t.kind == "()" for t in tuples):
             every = (Answer("()", p) for t in tuples for p in itertools.permutations(t.parts))
             return Answer("list", tuple(dict.fromkeys(every)))
     if family := _FAMILY.fullmatch(text):
-        domain = family[3] or family[4] or ""
-        whole = "integer" if re.search("integer|Z|N", domain) else ""
-        limit = re.search("positive|negative|N", domain)
-        unit = f"{limit[0].replace('N', 'positive')} {whole}" if limit else whole
-        return Answer("family", (_list(family[1].strip()),), family[2] or family[5] or "", unit)
+        names, domain = family[2] or family[5] or family[6], family[3] or family[4] or ""
+        if re.search(rf"(?:\w\({re.escape(names)}\)|_{re.escape(names)}) *=", family[1]):
+            return read(family[1].strip(" ,"))  # the question says where a function is defined
+        whole = "integer" if re.search("integer|Z|N", domain) else "Q" * ("Q" in domain)
+        limit = re.search("positive|negative", re.sub(r"[N+>]", "positive", domain))
+        unit = f"{limit[0]} {whole}" if limit else whole
+        return Answer("family", (read(family[1].strip()),), names, unit)
     return _list(text.strip())
 
 
 @functools.lru_cache(maxsize=4096)
 def readings(text: str) -> tuple[Answer, ...]:
-    """None for an empty text, and two where 1,234 may be a number or a list."""
+    """None for an empty text, and two where 1,234 or 0,75 or ACD may be one thing or a list."""
     if re.fullmatch(r"-?[0-9]+", text):
         return (Answer("atom", (), text),)
     text = normalised(text)
@@ -223,4 +243,6 @@ def readings(text: str) -> tuple[Answer, ...]:
     )
     joined = re.sub(thousands, lambda number: number[0].replace(number[1], ""), text)
     texts = [joined] if joined == text or re.search(r"\d[, ]0\d", text) else [joined, text]
+    if re.fullmatch(r"-?0,\d\d+|\d+,\d\d? ?(?:%|[ck]m|kg)|(?=..)A?B?C?D?E?", text):
+        texts.append(text.replace(",", ".") if "," in text else ",".join(text))
     return tuple(read(t) for t in texts if t)

@@ -22,9 +22,11 @@ from areal_hex.rewards.maths.units import meaning
 
 _WORDS = re.compile(r"(?:[^\W\d_]{2}|[A-Z]$)(?:[^\W\d_]|[ '.]|(?<=\w{3})-(?=\w{3}))*")
 _IDLE = re.compile(
-    r"^(?:n is )?(?:(?:the|an?|any|all|every) (?=\w\w))?"
-    r"| (?:number|integer)s?(?: n| of \w+)?$|['.-]"
+    r"^(?:[nk] (?:is |must be )?|it is )?(?:(?:the|an?|any|all|every) (?=\w\w))?"
+    r"|(?: (?:number|integer)s?(?: of \w+)?| triangle| wins|(?<=prime)s)?(?: [nk])?$|['.-]"
 )
+_SYNONYMS = {"true": "yes", "possible": "yes", "false": "no", "impossible": "no", "∅": "no"}
+_SYNONYMS |= {"infinite": "∞", "infinitely many": "∞"}
 
 
 def rounds_to(exact: Number, decimal: str) -> bool:
@@ -102,9 +104,9 @@ def _factors(reference: Answer, given: Answer) -> Iterator[Number]:
 
 
 def _spelling(text: str) -> str:
-    if _WORDS.fullmatch(text.removeprefix("n is ")) or text in "abcde":
+    if _WORDS.fullmatch(re.sub(r"^[nk] (?=is|must|odd|even)", "", text)) or text in "abcde":
         text = _IDLE.sub("", text.casefold()) or text
-    return re.sub(r"(?<!\d) | (?!\d)", "", text)
+    return re.sub(r"(?<!\d) | (?!\d)", "", _SYNONYMS.get(text, text))
 
 
 def same_atom(reference: Answer, given: Answer) -> bool:

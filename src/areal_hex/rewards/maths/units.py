@@ -24,20 +24,27 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "bi
 _START = re.compile(
     r"(?<=[^\s,]) ?(?:[%°]|(?<=[\d} ])(?:cm|km|mm|kg|ml)\b|[\u4e00-\u9fff])"
     r"|(?<=[^\s,]) (?!abc|xyz|pqr)"
-    r"(?:[a-zA-Z]{3}|(?:in|ft|mi|yd|lb|hr|mg|mL|dm|sq|[ap]m|at|to|of|on)\b)"
-    r"|^[\d.]+\b( [mgsh]\b)"
+    r"(?:[a-zA-Z]{3}|(?:in|ft|mi|yd|lb|hr|mg|mL|dm|sq|cu|Rs|[ap]m|at|to|of|on)\b)"
+    r"|^[\d.]+\b( [mgshL]\b)"
 )
 _TAIL = re.compile(r"(?:[a-zA-Z%°/*. '\u4e00-\u9fff-]|\^ ?\{?-?[123]\}?)*")
 _CHANGES_THE_NUMBER = re.compile(
     rf"(?i)\b(?:{DOUBT}|{NUMBERS}|or|not|if|when|unless|except|wrong|incorrect|plus|minus"
-    r"|factorial|root|half|halves|thirds?|trillion"
-    r"|(?:four|fif|six|seven|eigh|nin|ten|hundred)ths?)\b|^(?:squared|cubed)"
+    r"|factorial|root|half|halves|thirds?|trillion|twenty"
+    r"|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand|\w+illion)ths?)\b|^(?:squared|cubed)"
+)
+_WORDS_FIRST = re.compile(
+    rf"(?i)(?!.*\b(?:{DOUBT}|no|not|never|if)\b)(?:an? )?"
+    r"(?:(profit|loss|gain|(?:in|de)crease)[sd]?(?: of| by)?|(day|page|quadrant)"
+    r"|(?:[a-z]+ )+(?:has|have|had|needs?|takes?|took|costs?|gets?|pays?|paid)) (\d.*)"
 )
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    if base := re.fullmatch(r"\(?(\d[\dA-F.]*)\)?(?:_| \(?(?:in )?base )(\d+)\)?", text):
+    if base := re.fullmatch(r"\(?(\d[\dA-F.]*)\)?(?:_\{?\(?| \(?(?:in )?base )(\d+)\)?\}?", text):
         return base[1], f"base{base[2]}"
+    if first := _WORDS_FIRST.fullmatch(text):
+        text = f"{first[3]} {first[1] or first[2] or ''}".strip()
     if start := _START.search(text):
         place = start.start(1) if start[1] else start.start()
         number, unit = text[:place].strip(), text[place:].strip()
