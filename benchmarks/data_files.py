@@ -20,7 +20,7 @@ import psutil
 from areal_hex.controller.epochs import row_order
 from areal_hex.data.formats import read_file
 from areal_hex.data.layouts import Layout
-from areal_hex.data.sources import records
+from areal_hex.data.sources import Records
 from areal_hex.launcher.prepare import prepare
 from areal_hex.spec.cases import cases_of
 from areal_hex.spec.data import Source
@@ -59,8 +59,8 @@ def saved_forms(rows, folder):
 
 
 def trained_on(path):
-    layout, reward = Layout(source := Source(path=str(path))), Reward.of("auto")
-    rows = (layout.row(record, reward) for _, record in records(source, False, layout.names))
+    layout = Layout(source := Source(path=str(path)), Reward.of("auto"))
+    rows = (layout.row(record) for _, record in Records(source, False, layout.names))
     # CSV has no way to tell a program's own Windows line ends from the file's.
     return [
         (row.prompt, row.answer, repr(cases_of(row.answer, row.columns)).replace(r"\r\n", r"\n"))

@@ -25,11 +25,13 @@ from areal_hex.data.checking import Check
 from areal_hex.data.rows import read_responses
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.job import Job, make_job
+from areal_hex.spec.reward import Reward
 
 ANSWERS = ["007", "1e5", "1/2", "NA", "None", "TRUE", "2024-01-02", "[1, 2]", "[]", "9" * 30]
 ROWS = [{"question": f'Say "{n}",\nZoë; now', "answer": a} for n, a in enumerate(ANSWERS)]
 CLEAN = [(row["question"], row["answer"]) for row in ROWS]
 CHAT = [{"role": "system", "content": "It's"}, {"role": "user", "content": "Q"}]
+SHOWN = "Q\nYour code should pass this test:\nassert f(1)"
 TESTS = json.dumps({"inputs": ["1\n"], "outputs": ["2\n"]})
 
 
@@ -130,6 +132,10 @@ def test_a_numpy_list_in_a_cell_is_not_joined(saved):
         ({"messages": CHAT, "answer": "#### 1"}, CHAT, "#### 1"),
         ({"prompt": "Q", "task": "math", "solutions": ["1"], "input_output": None}, "Q", ["1"]),
         ({"prompt": "Q", "question": "R", "input_output": TESTS, "solutions": ["x"]}, "Q", None),
+        ({"question": "Q", "solution": "\\boxed{2}", "label": "algebra"}, "Q", "\\boxed{2}"),
+        ({"prompt": "Q", "test_list": ["assert f(1)"]}, SHOWN, None),
+        ({"prompt": CHAT[1:], "test_list": ["assert f(1)"]}, [CHAT[1] | {"content": SHOWN}], None),
+        ({"prompt": "Write f(x)", "test_list": ["assert f(1)"]}, "Write f(x)", None),
         ({"input": "Q", "label": "1", "metadata": {}}, "Q", "1"),
         (
             {"prompt": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}], "answer": 1},
@@ -141,11 +147,7 @@ def test_a_numpy_list_in_a_cell_is_not_joined(saved):
             "def f():",
             None,
         ),
-        (
-            {"text": "Q", "code": "x", "test_list": ["assert f(1)", "assert f(2)"]},
-            "Q\nYour code should pass this test:\nassert f(1)",
-            None,
-        ),
+        ({"text": "Q", "code": "x", "test_list": ["assert f(1)", "assert f(2)"]}, SHOWN, None),
         (
             {"question": "Q", "starter_code": "def f():\n", "input_output": TESTS},
             "Q\n\nStart from this code:\n```python\ndef f():\n```",
@@ -155,6 +157,40 @@ def test_a_numpy_list_in_a_cell_is_not_joined(saved):
 )
 def test_layouts_load_as_they_are(row, prompt, answer, saved):
     assert read(saved([row])) == [(prompt, answer)]
+
+
+def test_a_vague_column_never_stands_in_for_one_that_other_rows_have(saved):
+    rows = [{"prompt": "Q", "answer": 1, "label": "sums"}, {"prompt": "R", "label": "sums"}]
+    with pytest.raises(InputError, match="no answer: row 1 "):
+        read(saved(rows))
+    with pytest.raises(InputError, match="only some rows have `answer`, and others `label`"):
+        read(saved(rows[::-1]))
+
+
+@pytest.mark.parametrize(("reward", "answer"), [("auto", None), ("a.py:f", "pass")])
+def test_a_reference_program_is_the_answer_only_for_the_users_reward(reward, answer, saved):
+    path = saved([{"prompt": "Q", "solution": "pass", "input_output": TESTS, "response": ""}])
+    assert read(path, reward) == [("Q", answer)]
+    assert next(read_responses(path, Reward.of(reward)))[0].answer == answer
+
+
+def test_code_with_an_answer_and_no_tests_is_maths_aloud(saved):
+    path, told = saved([{"prompt": "Q", "task": "code", "answer": 1}]), []
+    assert read(path, tell=told.append) == [("Q", 1)] and "graded as maths" in told[-1]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        (b"query,gold,type\nq1,1,number\nq2,2,text\n", "query, gold, type"),
+        (b",query,gold\n0,q1,1\n1,q2,label\n", "query, gold"),
+        (b'query,gold\nq1,1\n"As in\nquestion,answer,id\nquestion;answer\n",2\n', "query, gold"),
+        (b'"Sums, hard, all",\n\nquestion,gold\nq1,1\nq2,2\n', "question, gold"),
+    ],
+)
+def test_a_row_is_never_taken_for_the_header(content, columns, saved):
+    with pytest.raises(InputError, match=f"(?s)2 of 2 rows.*its columns are {columns};"):
+        read(saved(content, "a.csv"))
 
 
 def test_columns_can_be_named(saved):
@@ -168,15 +204,18 @@ def test_columns_can_be_named(saved):
         ({"input_output": TESTS, "solutions": ["x"]}, "math", "set `reward` to `code`"),
         ({"task": "code", "solutions": ["print(1)"]}, "math", "set `reward` to `code`"),
         ({"input_output": "", "solutions": ["print(1)"]}, "auto", "no tests"),
+        ({"answer": "", "label": "algebra"}, "auto", "`answer` is empty"),
+        ({"prompt": "", "text": "Q is 1", "answer": 1}, "auto", "`prompt` is empty"),
+        ({"task": "code", "solution": "print(1)"}, "auto", "no tests"),
         ({"answer": 1}, "code", "no tests"),
         ({"input_output": '{"inputs": ["1"], "outputs": []}'}, "code", "1 inputs but 0 outputs"),
         ({"answer": float("nan")}, "auto", "`answer` is empty"),
         ({"prompt": [{"role": "assistant", "content": "1"}]}, "a.py:f", "assistant message"),
-        ({"prompt": None, "instruction": "Add", "input": "1"}, "a.py:f", "lacks the `instruction`"),
+        ({"instruction": "Add", "input": "1"}, "a.py:f", "lacks the `instruction`"),
     ],
 )
 def test_a_row_must_have_what_its_reward_needs(row, reward, cause, saved):
-    path = saved([{"prompt": "Q"} | row])
+    path = saved([row if "input" in row else {"prompt": "Q"} | row])
     with pytest.raises(InputError, match=cause):
         read({"path": path, "reward": reward}, reward="other.py:f", skip_unusable=True)
 
@@ -217,10 +256,11 @@ def test_unusable_rows_are_reported_together_or_skipped_aloud(saved):
 
 def test_responses_need_no_prompt_and_may_be_empty(saved):
     path = saved(b"Response,answer\n007,7\n,8\n", "a.csv")
-    scored = [(row.prompt, row.answer, response) for row, response in read_responses(path)]
+    reward = Reward.of("math")
+    scored = [(row.prompt, row.answer, said) for row, said in read_responses(path, reward)]
     assert scored == [("", "7", "007"), ("", "8", "")]
     with pytest.raises(InputError, match="no response: rows 0, 1"):
-        list(read_responses(saved(ROWS)))
+        list(read_responses(saved(ROWS), reward))
 
 
 def test_a_name_is_a_hub_id_only_if_it_cannot_be_a_file(tmp_path, monkeypatch):
@@ -259,8 +299,35 @@ def test_folders_saved_by_datasets(tmp_path):
         rows.shard(2, shard).to_csv(tmp_path / f"files/part-{shard}.csv")
     assert read(tmp_path / "one") == read(tmp_path / "two") == read(tmp_path / "files") == CLEAN
     assert read(tmp_path / "two", held_out=True) == CLEAN[:2]
+    assert read({"path": str(tmp_path / "one"), "split": "train"}, held_out=True) == CLEAN
+    for name, content in (HUB_FILES | {"unlisted.csv": table(ROWS)}).items():
+        (tmp_path / "card/main").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "card" / name).write_bytes(content)
+    assert read({"path": str(tmp_path / "card"), "subset": "main"}) == CLEAN
     with pytest.raises(InputError, match="no split 'tset'; set `split`: did you mean 'test'"):
         read({"path": str(tmp_path / "two"), "split": "tset"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("files", "held_out", "cause"),
+    [
+        ("a.jsonl b.jsonl aime_eval.jsonl", False, "a.jsonl, b.jsonl would be left out"),
+        ("a.jsonl b.jsonl c.csv", False, "c.csv would be left out"),
+        ("test.jsonl", False, "no split 'train'; set `split`"),
+        ("a.jsonl", True, "no split 'test'; set `split`"),
+        (
+            "train-a.jsonl train-b.jsonl test.jsonl notes.txt .old.jsonl",
+            False,
+            r"split train \(train-a.jsonl, train-b.jsonl\).*\(train-a.jsonl:2, train-b.jsonl:2\)",
+        ),
+    ],
+)
+def test_a_folder_is_read_as_meant_or_refused(files, held_out, cause, saved, tmp_path):
+    for name in files.split():
+        saved([ROWS[0], {"question": "Q"}], name)
+    with pytest.raises(InputError, match=f"(?s){cause}"):
+        read(tmp_path, held_out=held_out)
 
 
 CARD = """---

@@ -44,6 +44,19 @@ def test_the_chat_template_applies_once(tmp_path, tiny_model):
     assert tokens == [[2, 5, 6, 1, 2]] * 3 and info.stop_tokens == [1]
 
 
+def test_what_marked_prompts_go_without_is_told(tmp_path, tiny_model, capsys):
+    prepared(tmp_path, tiny_model(), ["<start> w5 <end> <start>"], prompt_suffix="w6")
+    assert "warning: data.prompt_suffix is not added" in capsys.readouterr().out
+
+
+def test_named_chat_templates_are_copied(tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model(), tmp_path / "original")
+    (model / "additional_chat_templates").mkdir()
+    (model / (name := "additional_chat_templates/tool_use.jinja")).write_text("tools")
+    prepared(tmp_path, model, ["w5"])
+    assert (RunFolder(tmp_path).model / name).read_text() == "tools"
+
+
 def test_text_can_stay_plain(tmp_path, tiny_model):
     assert prepared(tmp_path, tiny_model(), ["w5 w6"], chat_template=False)[1] == [[5, 6]]
 
@@ -75,7 +88,11 @@ def test_skipped_rows_keep_their_numbers_in_a_mix(tmp_path, tiny_model):
     def resumed(*settings):
         _require_same_experiment(run, revise(plan, run.plan_file, None, settings))
 
-    resumed("data.eval=" + json.dumps([b | {"reward": "math"}, a]))
+    resumed("reward=math")
+    with pytest.raises(InputError, match=r"row 0, from .*b.csv, .* by `math` \(no answer"):
+        resumed("data.eval=" + json.dumps([b | {"reward": "math"}, a]))
+    with pytest.raises(InputError, match=r"a.csv, .* by `code` \(no tests"):
+        resumed("reward=code")
     for setting in (
         "data.train=" + json.dumps([a | {"weight": 1}, b | {"weight": 4}]),
         "data.eval=null",
@@ -140,6 +157,9 @@ def test_marked_text_is_not_wrapped_and_starts_once():
         text, add_start = template.text(prompt)
         assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=add_start)) == wanted
     assert template.marked == {OWN: 3, FOREIGN: 1}
+    for texts in (("S", "<user>Q<end><assistant>"), ("S", foreign), ("S<end>", "Q")):
+        with pytest.raises(Unusable, match="would nest them"):
+            template.text([{"role": "user", "content": text} for text in texts])
     with pytest.raises(InputError, match="has no `enable_thinkng`"):
         Template(tokenizer, Data(template_options={"enable_thinkng": False}))
 

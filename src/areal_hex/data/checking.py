@@ -1,15 +1,16 @@
 """One pass over a job's data, which finds every unusable row and yields the run's copy."""
 
+import functools
 from collections.abc import Callable, Iterator
 
-from areal_hex.data.layouts import Layout
+from areal_hex.data.layouts import FIELDS, Columns, Layout
 from areal_hex.data.lengths import Ruler
 from areal_hex.data.problems import Problems, Unusable
-from areal_hex.data.sources import records
+from areal_hex.data.sources import Records
 from areal_hex.data.templates import FOREIGN, OWN, Template
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.job import Job
-from areal_hex.spec.prompts import Entry, Rendered, Row
+from areal_hex.spec.prompts import Entry, Prompts, Rendered, Row
 
 Tell = Callable[[str], None]
 MARKED = {
@@ -27,46 +28,45 @@ class Check:
         self._refusals: list[str] = []
         self._skipping_helps = False
 
-    def _rendered(self, row: Row) -> Rendered:
+    def _entry(self, layout: Layout, columns: Columns) -> tuple[Row, Rendered]:
+        row = layout.row(columns)
         if not self._tools:
-            return Rendered("", False, 0)
+            return row, Rendered("", False, 0)
         template, ruler = self._tools
         text, add_start = template.text(row.prompt)
-        return Rendered(text, add_start, ruler.at_most(text, add_start))
+        return row, Rendered(text, add_start, ruler.at_most(text, add_start))
 
     def entries(self, held_out: bool) -> Iterator[Entry]:
         data, first = self._job.data, 0
         for place, source in enumerate(data.eval if held_out else data.train):
-            layout, problems = Layout(source, place), Problems()
-            reward = self._job.reward_of(place, held_out)
-            for number, (line, record) in enumerate(records(source, held_out, layout.names)):
-                try:
-                    if isinstance(record, Unusable):
-                        raise record
-                    row = layout.row(record, reward)
-                    yield row, self._rendered(row)
-                except Unusable as problem:
-                    problems.add(problem, number, line)
-                    yield f"{problem.kind}: {problem.detail}"
-            self._conclude(source.path, first, number + 1, layout, problems)
-            first += number + 1
+            layout = Layout(source, self._job.reward_of(place, held_out), place)
+            records, problems = Records(source, held_out, layout.names), Problems()
+            yield from problems.sift(records, functools.partial(self._entry, layout))
+            self._conclude(records.name, first, layout, problems)
+            first += problems.rows
 
-    def _conclude(self, path: str, first: int, rows: int, layout: Layout, found: Problems) -> None:
+    def _conclude(self, path: str, first: int, layout: Layout, found: Problems) -> None:
+        data, rows = self._job.data, found.rows
         marked = self._tools[0].marked if self._tools else {}
-        if found.count == rows or (found.count and not self._job.data.skip_unusable):
-            self._refusals.append(found.report(path, rows))
+        if found.count == rows or (found.count and not data.skip_unusable):
+            self._refusals.append(found.report(path))
             self._skipping_helps |= found.count < rows
         else:
             taken = "".join(
                 f", {what}s from `{'`, `'.join(dict.fromkeys(filter(None, names)))}`"
-                for what, names in zip(("prompt", "answer"), zip(*layout.used), strict=True)  # noqa: B905
+                for what, names in zip(FIELDS, zip(*layout.used), strict=True)  # noqa: B905
                 if any(names)
             )
             self._tell(f"{path}: rows {first:,} to {first + rows - 1:,}{taken}")
             for kind, count in marked.items():
                 self._tell(f"{'warning: ' * (kind == FOREIGN)}{count:,} prompts {MARKED[kind]}")
+            for key in ("system_prompt", "prompt_suffix"):
+                if marked and getattr(data, key):
+                    self._tell(f"warning: data.{key} is not added to prompts with chat markers")
+            if count := layout.code_as_maths:
+                self._tell(f"warning: {count:,} rows of code have no tests, so are graded as maths")
             if found.count:
-                self._tell(f"warning: {found.report(path, rows, 'are skipped')}")
+                self._tell(f"warning: {found.report(path, 'are skipped')}")
         marked.clear()
 
     def finish(self) -> None:
@@ -74,3 +74,21 @@ class Check:
             self._refusals.append("Fix them, or leave them out with --set data.skip_unusable=true")
         if self._refusals:
             raise InputError("\n".join(self._refusals))
+
+
+def check_copy(copy: Prompts, old: Job, new: Job, held_out: bool) -> None:
+    """The rows of a run that resumes under another reward must serve that one too."""
+    for place, source in enumerate(new.data.eval if held_out else new.data.train):
+        if (reward := new.reward_of(place, held_out)) == old.reward_of(place, held_out):
+            continue
+        layout = Layout(source, reward)
+        for number in copy.of_source(place).tolist():
+            stored = copy.row(number)
+            try:
+                if layout.row(stored.columns).answer is not None and stored.answer is None:
+                    raise Unusable("no answer", "it was copied for its tests alone")
+            except Unusable as problem:
+                raise InputError(
+                    f"the run's row {number}, from {source.path}, cannot be graded by `{reward}` "
+                    f"({problem.kind}: {problem.detail}); keep its reward, or launch a new run"
+                ) from None

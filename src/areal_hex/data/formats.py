@@ -17,10 +17,9 @@ from typing import IO, Any
 import msgspec
 
 from areal_hex.data.cells import structure
-from areal_hex.data.problems import Unusable
+from areal_hex.data.problems import Record, Unusable
 from areal_hex.spec.errors import InputError
 
-Record = tuple[int | None, dict[str, Any] | Unusable]  # with its line, in a text file
 MAX_ROW_CHARACTERS = 50_000_000
 TOO_LARGE = f"a row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 FORMATS = "JSON Lines, or a file named .json, .parquet, .csv or .tsv"
@@ -108,13 +107,20 @@ def _json(file: IO[str]) -> Iterator[Record]:
 
 
 def _header(lines: list[str], separators: str, known: Collection[str]) -> tuple[int, str]:
-    """The line and the separator that show the most known names. Titles may stand above it."""
+    """The line and the separator that show the most known names, of those that may be a header.
 
-    def merit(choice: tuple[int, str]) -> tuple[int, int, int]:
-        cells = [cell.strip(' "\n').lower() for cell in lines[choice[0]].split(choice[1])]
-        return len(set(cells).intersection(known)) or -(not any(cells)), -choice[0], len(cells)
-
-    return max(itertools.product(range(len(lines)), separators), key=merit)
+    Only titles stand above one, and they fill fewer columns."""
+    merits = {(0, separators[0]): (-1, 0, 0)}
+    for separator in separators:
+        widest = quotes = 0
+        for number, line in enumerate(lines):
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            names = [cell.strip().lower() for cell in cells]
+            width = max((column for column, name in enumerate(names, 1) if name), default=0)
+            if width > widest and not quotes % 2:
+                merits[number, separator] = len(set(names).intersection(known)), -number, width
+            widest, quotes = max(widest, width), quotes + line.count('"')
+    return max(merits, key=merits.__getitem__)
 
 
 def _cell(text: str | None, plain: bool) -> Any:
@@ -127,8 +133,8 @@ def _table(file: IO[str], separators: str, known: Collection[str]) -> Iterator[R
     lines = _lines(file)
     if not (top := list(itertools.islice(lines, HEADER_WITHIN_LINES))):
         return
-    above, separator = _header(top, separators, known)
     csv.field_size_limit(MAX_ROW_CHARACTERS)
+    above, separator = _header(top, separators, known)
     reader = csv.reader(
         itertools.chain(top[above:], lines),
         delimiter=separator,

@@ -1,6 +1,8 @@
 """Where each layout keeps its prompt and its answer, and what a reward needs of a row."""
 
+import builtins
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +10,16 @@ from areal_hex.data.cells import structure
 from areal_hex.data.problems import Unusable
 from areal_hex.spec.cases import cases_of
 from areal_hex.spec.data import Source
+from areal_hex.spec.errors import InputError
 from areal_hex.spec.prompts import Prompt, Row
 from areal_hex.spec.reward import Reward
 
 PROMPTS = ("prompt", "messages", "question", "problem", "input", "text")
-ANSWERS = ("reward_model.ground_truth", "answer", "ground_truth", "label", "solution", "solutions")
+SOLUTIONS = ("solution", "solutions")
+ANSWERS = ("reward_model.ground_truth", "answer", "ground_truth", *SOLUTIONS, "label")
+VAGUE = ("input", "text", "label")  # beside a better column, they mean something else
+CALLED = re.compile(r"(?<![\w.])(\w+) ?\(")
+FIELDS = ("prompt", "answer")
 TASKS = ("task", "ability")
 EMPTY: tuple[Any, ...] = (None, [], {})
 Columns = dict[str, Any]
@@ -44,6 +51,12 @@ def find(columns: Columns, names: tuple[str, ...]) -> tuple[str | None, Any]:
     return None, None
 
 
+def _narrowed(names: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, ...]:
+    """Without the vague names that one of these columns outranks."""
+    best = next((names.index(name) for name, _, _ in _paths(keys, names)), len(names))
+    return tuple(name for rank, name in enumerate(names) if rank <= best or name not in VAGUE)
+
+
 def missing(what: str, columns: Columns, names: tuple[str, ...]) -> Unusable:
     if empty := _paths(tuple(columns), names):
         return Unusable(f"no {what}", f"`{empty[0][1]}` is empty")
@@ -68,6 +81,19 @@ def _message(turn: Any) -> dict[str, Any]:
     return turn
 
 
+def _naming_function(prompt: str, columns: Columns) -> str:
+    """MBPP names the function only in its tests. With all of them shown, a table would pass."""
+    tests = find(columns, ("test_list",))[1]
+    tests = structure(tests) if isinstance(tests, str) else tests
+    if not tests or not isinstance(tests, list):
+        return prompt
+    test = min(map(str, tests), key=len)
+    named = set(CALLED.findall(test)).intersection(re.findall(r"(\w+)[(`]", prompt))
+    if test in prompt or named.difference(dir(builtins)):
+        return prompt
+    return f"{prompt}\nYour code should pass this test:\n{test}"
+
+
 def _prompt(name: str, prompt: Any, columns: Columns) -> Prompt:
     if isinstance(prompt, str) and prompt.startswith("[") and '"role"' in prompt.replace("'", '"'):
         prompt = structure(prompt)
@@ -77,37 +103,50 @@ def _prompt(name: str, prompt: Any, columns: Columns) -> Prompt:
             raise Unusable("bad prompt", "it ends in an assistant message, which tells the answer")
         if not messages[-1]["content"].strip():
             raise Unusable("no prompt", "its last message is empty")
+        messages[-1]["content"] = _naming_function(messages[-1]["content"], columns)
         return messages
     if name == "input" and find(columns, ("instruction",))[0]:
         raise Unusable("no prompt", "`input` lacks the `instruction`; join them in one column")
-    if name == "text" or "test_imports" in columns:
-        # MBPP names the function only in its tests. With all of them shown, a table would pass.
-        tests = find(columns, ("test_list",))[1]
-        tests = structure(tests) if isinstance(tests, str) else tests
-        if tests and isinstance(tests, list):
-            return f"{prompt}\nYour code should pass this test:\n{min(map(str, tests), key=len)}"
     starter = name == "question" and columns.get("starter_code")
     if isinstance(starter, str) and starter.strip() not in prompt:
         return f"{prompt}\n\nStart from this code:\n```python\n{starter.rstrip()}\n```"
-    return prompt
+    return _naming_function(prompt, columns)
 
 
 class Layout:
     """Makes rows of one source's records. `used` gathers the names of the columns it took."""
 
-    def __init__(self, source: Source, place: int = 0) -> None:
-        self._place = place
-        self._prompts = (source.prompt,) if source.prompt else PROMPTS
-        self._answers = (source.answer,) if source.answer else ANSWERS
+    def __init__(self, source: Source, reward: Reward, place: int = 0) -> None:
+        self._source, self._place, self._reward = source, place, reward
+        self._keys: tuple[str, ...] = ()
+        self.code_as_maths = 0
+        self._prompts: tuple[str, ...] = (source.prompt,) if source.prompt else PROMPTS
+        self._answers: tuple[str, ...] = (source.answer,) if source.answer else ANSWERS
         names = (*self._prompts, *self._answers, "response")
         self.names = {part.lower() for name in names for part in (name, name.partition(".")[0])}
         self.used: dict[tuple[str | None, str | None], None] = {}
 
-    def row(self, columns: Columns, reward: Reward | None) -> Row:
-        """Without a reward, as for scoring, nothing is required."""
+    def _notice(self, keys: tuple[str, ...]) -> None:
+        """A column that any row has is one of the whole source, as it would be in a table."""
+        self._keys = keys
+        self._prompts, self._answers = (_narrowed(n, keys) for n in (self._prompts, self._answers))
+        for taken in self.used:
+            for what, name, names in zip(
+                FIELDS, taken, (self._prompts, self._answers), strict=True
+            ):
+                if name and name not in names:
+                    raise InputError(
+                        f"{self._source.path}: only some rows have `{_paths(keys, names)[0][0]}`, "
+                        f"and others `{name}`; name the right one in `{what}`, beside `path`"
+                    )
+
+    def row(self, columns: Columns, checked: bool = True) -> Row:
+        """Unless `checked`, it may lack a prompt, or what its reward needs."""
+        if (keys := tuple(columns)) != self._keys:
+            self._notice(keys)
         prompt_name, prompt = find(columns, self._prompts)
         answer_name, answer = find(columns, self._answers)
-        if not prompt_name and reward:
+        if not prompt_name and checked:
             raise missing("prompt", columns, self._prompts)
         prompt = _prompt(prompt_name, prompt, columns) if prompt_name else ""
         if answer_name == "solutions" and isinstance(answer, str):
@@ -120,18 +159,27 @@ class Layout:
             flaw = str(error)
         task = str(find(columns, TASKS)[1]).lower()
         untested_taco = answer_name == "solutions" and "input_output" in columns and task != "math"
-        is_code = tested or bool(flaw) or task in ("code", "coding") or untested_taco
-        if is_code and answer_name in ("solution", "solutions") and self._answers is ANSWERS:
-            answer_name = answer = None  # reference programs
+        called_code = task in ("code", "coding") or untested_taco
+        worked = answer_name in SOLUTIONS and not self._source.answer
+        # As for the grader, tests make a row code. Nor are reference programs an answer in maths.
+        is_code = tested or bool(flaw) or (called_code and (worked or answer is None))
+        reward = self._reward
+        if is_code and worked and reward.reads_tests:
+            answer_name = answer = None
+        row = Row(prompt, answer, columns, self._place)
+        if not checked:
+            return row
         # Beside an `answer`, a column called `test` that holds no tests means something else.
-        if reward and is_code and reward.uses("math") and (tested or answer_name != "answer"):
+        if is_code and reward.uses("math") and (tested or answer_name != "answer"):
             raise Unusable("code under `reward: math`", "set `reward` to `code`, or to `auto`")
-        if reward and (reward.needs_tests or (is_code and reward.reads_tests)):
+        if reward.needs_tests or (is_code and reward.reads_tests):
             if flaw:
                 raise Unusable("bad tests", flaw)
             if not tested:
                 raise Unusable("no tests", f"its columns are {', '.join(columns):.200}")
-        elif reward and answer is None and reward.needs_answer():
-            raise missing("answer", columns, self._answers)
+        elif (answer is None or called_code) and reward.needs_answer:
+            if answer is None:
+                raise missing("answer", columns, self._answers)
+            self.code_as_maths += 1
         self.used[prompt_name, answer_name] = None
-        return Row(prompt, answer, columns, self._place)
+        return row

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from areal_hex.data.layouts import Layout, missing
+from areal_hex.data.layouts import Columns, Layout, missing
 from areal_hex.data.problems import Problems, Unusable
-from areal_hex.data.sources import records
+from areal_hex.data.sources import Records
 from areal_hex.spec.data import Source
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.prompts import Row
+from areal_hex.spec.reward import Reward
 
 
-def _response(columns: dict[str, object]) -> str:
+def _response(columns: Columns) -> str:
     """An empty response is a wrong one, and so no fault of the file."""
     for key, value in columns.items():
         if key.strip().lower() == "response":
@@ -21,15 +22,14 @@ def _response(columns: dict[str, object]) -> str:
     raise missing("response", columns, ("response",))
 
 
-def read_responses(path: Path) -> Iterator[tuple[Row, str]]:
+def read_responses(path: Path, reward: Reward) -> Iterator[tuple[Row, str]]:
     source = Source(path=str(path))
-    layout, problems = Layout(source), Problems()
-    for number, (line, record) in enumerate(records(source, True, layout.names)):
-        try:
-            if isinstance(record, Unusable):
-                raise record
-            yield layout.row(record, None).as_stored(), _response(record)
-        except Unusable as problem:
-            problems.add(problem, number, line)
+    layout, problems = Layout(source, reward), Problems()
+    records = Records(source, None, layout.names)
+
+    def make(columns: Columns) -> tuple[Row, str]:
+        return layout.row(columns, checked=False).as_stored(), _response(columns)
+
+    yield from (made for made in problems.sift(records, make) if not isinstance(made, str))
     if problems.count:
-        raise InputError(problems.report(str(path), number + 1))
+        raise InputError(problems.report(records.name))

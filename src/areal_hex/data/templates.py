@@ -17,6 +17,7 @@ from areal_hex.spec.prompts import Prompt
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt",
+    "additional_chat_templates/*.jinja",
 )  # fmt: skip
 # What opens the assistant's turn for Qwen, DeepSeek, Llama 3, Gemma, Phi and gpt-oss.
 ANY_MODELS_MARKER = re.compile(
@@ -107,19 +108,26 @@ class Template:
             return text, False
         return (f"{self._start}{text}", False) if template_would_start else (text, True)
 
+    def _markers(self, text: str) -> str | None:
+        if self._end_of_turn and self._end_of_turn in text:
+            return OWN
+        if ANY_MODELS_MARKER.search(text) or "[/INST]" in text:
+            known = self._tokenizer.added_tokens_encoder if not self._end_of_turn else ()
+            return OWN if any(token in text for token in known) else FOREIGN
+        return None
+
     def text(self, prompt: Prompt) -> tuple[str, bool]:
         """The text to tokenise, and whether the tokenizer should still add its start token."""
         *earlier, last = (
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         )
-        content = last["content"]
-        if not earlier and self._end_of_turn and self._end_of_turn in content:
-            self.marked[OWN] += 1
-            return self._as_it_is(content, self._opens_with_start)
-        if not earlier and (ANY_MODELS_MARKER.search(content) or "[/INST]" in content):
-            known = self._tokenizer.added_tokens_encoder if not self._end_of_turn else ()
-            self.marked[OWN if any(token in content for token in known) else FOREIGN] += 1
-            return self._as_it_is(content)
+        markers = self._markers(last["content"])
+        if earlier and (markers or any(self._markers(turn["content"]) for turn in earlier)):
+            fix = "the template would nest them; remove them, or give the whole prompt as text"
+            raise Unusable("chat markers in one of several messages", fix)
+        if markers:
+            self.marked[markers] += 1
+            return self._as_it_is(last["content"], markers == OWN and self._opens_with_start)
         if isinstance(prompt, str) and not self._wraps_text:
             return self._as_it_is(prompt + self._data.prompt_suffix)
         return self._chat(earlier, last), False

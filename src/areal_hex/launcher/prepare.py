@@ -1,7 +1,6 @@
 """The model's small files and the checked data go into the run, so no role needs a network."""
 
 import collections
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -47,19 +46,8 @@ def _tools(plan: Plan, tokenizer: Any) -> tuple[Template, Ruler]:
     return Template(tokenizer, job.data), ruler
 
 
-def require_data(plan: Plan) -> None:
-    if not plan.job.data.train:
-        raise InputError(
-            "data.train is needed to launch; put it in the job, or add --set data.train=FILE"
-        )
-    for source in (*plan.job.data.train, *plan.job.data.eval):
-        if os.path.isabs(source.path) and not os.path.exists(source.path):
-            raise InputError(f"{source.path}: no such file")
-
-
 def check_data(plan: Plan, tell: Tell) -> None:
     """As `prepare` does, but it writes nothing, and does what it can without the model."""
-    require_data(plan)
     try:
         folder = _small_files(plan)
     except InputError as error:
@@ -79,11 +67,11 @@ def prepare(plan: Plan, draft: RunFolder, tell: Tell) -> RunInfo:
     if plan.job.data.eval:
         write_prompts(draft.eval_data, check.entries(held_out=True), tokenizer.backend_tokenizer)
     check.finish()
-    draft.model.mkdir()
     stop_tokens = {tokenizer.eos_token_id}
-    for name in (*CONFIG_FILES, *TOKENIZER_FILES):
-        if (model / name).exists():
-            shutil.copyfile(model / name, draft.model / name)
-            listed = read_json(model / name).get("eos_token_id") if name in CONFIG_FILES else None
+    for pattern in (*CONFIG_FILES, *TOKENIZER_FILES):
+        for file in model.glob(pattern):
+            (copy := draft.model / file.relative_to(model)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+            listed = read_json(file).get("eos_token_id") if pattern in CONFIG_FILES else None
             stop_tokens.update(listed if isinstance(listed, list) else [listed])
     return RunInfo(model_folder=str(model), stop_tokens=sorted(stop_tokens - {None}))

@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from areal_hex.data.checking import Tell
+from areal_hex.data.checking import Tell, check_copy
 from areal_hex.launcher import checks, slurm, submit
 from areal_hex.launcher.allocations import allocate
 from areal_hex.launcher.liveness import job_states, owner_lives, record_deaths
-from areal_hex.launcher.prepare import MODEL_FILES, check_data, prepare, require_data
+from areal_hex.launcher.prepare import MODEL_FILES, check_data, prepare
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.job import Job
 from areal_hex.spec.model import model_folder
@@ -44,6 +44,17 @@ def _require_unused(run: RunFolder, plan: Plan) -> None:
         )
 
 
+def _require_launchable(run: RunFolder, plan: Plan) -> None:
+    _require_unused(run, plan)
+    if not plan.job.data.train:
+        raise InputError(
+            "data.train is needed to launch; put it in the job, or add --set data.train=FILE"
+        )
+    for source in (*plan.job.data.train, *plan.job.data.eval):
+        if os.path.isabs(source.path) and not os.path.exists(source.path):
+            raise InputError(f"{source.path}: no such file")
+
+
 def _check_cluster(plan: Plan, run: RunFolder, probe: bool) -> list[Allocation]:
     jobs = allocate(plan, run)
     checks.check_reward_file(plan.job)
@@ -56,7 +67,7 @@ def _check_cluster(plan: Plan, run: RunFolder, probe: bool) -> list[Allocation]:
 
 def dry_run(plan: Plan, run: RunFolder, probe: bool, tell: Tell) -> None:
     """Needs neither SLURM nor the model's weights."""
-    _require_unused(run, plan)
+    _require_launchable(run, plan)
     checks.check_reward_file(plan.job)
     check_data(plan, tell)
     jobs = allocate(plan, run)
@@ -68,8 +79,7 @@ def dry_run(plan: Plan, run: RunFolder, probe: bool, tell: Tell) -> None:
 
 
 def launch(plan: Plan, run: RunFolder, attached: bool, probe: bool, tell: Tell) -> Attempt:
-    _require_unused(run, plan)
-    require_data(plan)
+    _require_launchable(run, plan)
     jobs = _check_cluster(plan, run, probe)
     existed = run.path.exists()
     run.path.mkdir(parents=True, exist_ok=True)
@@ -112,7 +122,8 @@ def _require_same_experiment(run: RunFolder, plan: Plan) -> None:
             raise InputError(f"a resumed run cannot change its {key}: it has {before}, not {after}")
     room = plan.context_tokens - new.generation.max_new_tokens
     for copy in filter(Path.exists, (run.data, run.eval_data)):
-        if (row := Prompts(copy).one_longer_than(room)) is not None:
+        check_copy(prompts := Prompts(copy), old, new, held_out=copy == run.eval_data)
+        if (row := prompts.one_longer_than(room)) is not None:
             raise InputError(
                 f"the prompt of row {row} in {copy} plus generation.max_new_tokens is past the "
                 f"new plan's {plan.context_tokens} tokens"

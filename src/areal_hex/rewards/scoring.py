@@ -46,9 +46,9 @@ class _Turns:
         return Turn(tokens, given=given, reasoning=opens_reasoning(text))
 
 
-def _groups(path: Path, turns: _Turns) -> Iterator[list[Turn]]:
+def _groups(path: Path, reward: Reward, turns: _Turns) -> Iterator[list[Turn]]:
     """Neighbours with the same prompt and answer are a group."""
-    rows, ordinal = read_responses(path), itertools.count()
+    rows, ordinal = read_responses(path, reward), itertools.count()
     for _, same in itertools.groupby(rows, lambda r: r[0][:2] if r[0].prompt else next(ordinal)):
         try:
             while group := [turns.of(*pair) for pair in itertools.islice(same, LARGEST_GROUP)]:
@@ -72,7 +72,9 @@ async def score_file(
     grader = Grader([reward], setup, workers)
     try:
         # In a thread, so that the workers start meanwhile.
-        groups = await asyncio.to_thread(lambda: list(_groups(path, _Turns(setup.model, data))))
+        groups = await asyncio.to_thread(
+            lambda: list(_groups(path, reward, _Turns(setup.model, data)))
+        )
         await grader.ready()
         waiting = enumerate(groups)
         scores: list[list[Score | Failure]] = [[] for _ in groups]

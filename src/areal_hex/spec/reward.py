@@ -164,8 +164,10 @@ class Reward(RootModel[tuple[Part, ...]]):
     def needs_tests(self) -> bool:
         return self.uses("code")
 
-    def needs_answer(self, has_tests: bool = False) -> bool:
-        return self.uses("math") or (self.uses("auto") and not has_tests)
+    @property
+    def needs_answer(self) -> bool:
+        """Of a row without tests."""
+        return self.uses("math", "auto")
 
 
 class Environment(Located):
