@@ -15,6 +15,7 @@ import pytest
 from support import ROOT
 
 from areal_hex.rewards.code import run_python, sandbox, score
+from areal_hex.spec.assertions import check_runnable
 from areal_hex.spec.cases import Printed, cases_of
 
 PAIRS = {"inputs": ["1 2\n", "5 6"], "outputs": ["3\n", "11"]}
@@ -51,6 +52,13 @@ def programs_left():
         ({"answer": ASSERTS["test_list"]}, FUNCTION),
         ({"tests": "from solution import add\ndef test_it():\n  assert add(1, 2) == 3"}, FUNCTION),
         ({"test_list": ["assert add(e, 0) > 2"], "test_imports": ["from math import e"]}, FUNCTION),
+        ({"answer": ["assert add(1, 2) == 3"], "tests": ["assert add(0, 0) == 0"]}, FUNCTION),
+        (
+            {"answer": "def test_a(): assert add(1, 2) == 3", "test": "assert add(0, 0) < 1"},
+            FUNCTION,
+        ),
+        ({"answer": f"{FUNCTION}\nassert add(0, 0) == 0", **ASSERTS}, FUNCTION),
+        ({"answer": f"assert True\n{SCRIPT}", **STDIN}, SCRIPT),
         (CALLS, "class Solution:\n  def add(self, a: List[int], b):\n    return a + b"),
     ],
 )
@@ -64,6 +72,7 @@ def test_rows_without_tests_and_with_bad_ones():
         assert (
             cases_of(answer, {"test": "", "input_output": '{"inputs": [], "outputs": []}'}) is None
         )
+    assert not any(cases_of("2", {"test": exam}) for exam in ("AMC 12", "AIME (II)", 2024, True))
     assert cases_of(None, STDIN).tests[1] == Printed("5 6", "11")
     for row, cause in [
         ({}, "no tests"),
@@ -71,13 +80,121 @@ def test_rows_without_tests_and_with_bad_ones():
         ({"input_output": {"inputs": ["1"], "outputs": []}}, "1 inputs but 0 outputs"),
         ({"tests": ["add(1, 2)"]}, "asserts nothing"),
         ({"tests": [1]}, "must list either"),
-        ({"tests": "assert add(1,"}, "not Python"),
         ({"tests": "import absent\nassert add(1, 2)"}, "needs the module absent"),
         ({"tests": "def unused():\n  assert add(1, 2)"}, "never calls the program"),
         ({"tests": "assert add(print, 1)"}, "not plain data"),
     ]:
         with pytest.raises(ValueError, match=cause):
             grade(FUNCTION, row)
+
+
+WEAK = "assert add(0, 0) == 0\n"
+METHOD = "  def test_a(self):\n    assert add(1, 2) == 3\n"
+MAIN = "if __name__ == '__main__':\n  "
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        f"{WEAK}def test_a():\n  assert add(1, 2) == 3\n{MAIN}test_a()",
+        f"{WEAK}{MAIN}assert add(1, 2) == 3\n  exit(0)",
+        f"{WEAK}def testAdd():\n  assert add(1, 2) == 3",
+        f"{WEAK}class TestAdd:\n{METHOD}",
+        f"import unittest\n{WEAK}class Sums(unittest.TestCase):\n{METHOD}",
+        f"import unittest\nclass Sums(unittest.TestCase):\n{METHOD}unittest.main()",
+        "left = [3]\ndef test_once():\n  assert add(1, 2) == left.pop()\ntest_once()",
+        "def test_sum(a, c):\n  assert add(a, 2) == c\nlist(map(test_sum, [1], [3]))",
+        [WEAK, "if add(1, 2) != 3: raise ValueError"],
+        pytest.param(
+            ["import pytest", WEAK, "with pytest.raises(TypeError): add('a', 2)"],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_no_test_is_skipped(tests):
+    wrong = FUNCTION.replace("+", "*")
+    assert [grade(program, {"tests": tests}) for program in (FUNCTION, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("tests", "cause"),
+    [
+        ("assert add(1,", "not Python"),
+        ("@pytest.mark.parametrize('a', [1])\ndef test_a(a): assert add(a, 2)", "parametrize"),
+        (f"class TestAdd:\n  def setup_method(self): pass\n{METHOD}", "setup_method"),
+        (f"{WEAK}def test_a(capsys): assert add(1, 2)", "`test_a` cannot be run"),
+        (f"{WEAK}async def test_a(): assert add(1, 2)", "`test_a` cannot be run"),
+        (f"{WEAK}class Sums:\n{METHOD}", "`test_a` cannot be run"),
+        ("def check(candidate): assert candidate(1, 2)", "entry_point"),
+    ],
+)
+def test_what_would_not_run_is_refused(tests, cause):
+    with pytest.raises(ValueError, match=cause):
+        check_runnable(cases_of(None, {"tests": tests}))
+    with pytest.raises(ValueError, match=cause):
+        grade(FUNCTION, {"tests": tests})
+
+
+def fenced(*blocks):
+    return "".join(f"Then:\n```python\n{block}\n```\n" for block in blocks)
+
+
+STEPS = "a, b = map(int, input().split())\nprint(a + b)"
+WRONG = "def add(a, b):\n    return 0"
+
+
+@pytest.mark.parametrize(
+    ("row", "response", "reward"),
+    [
+        (STDIN, fenced(STEPS, *STEPS.splitlines()), 1),
+        (STDIN, fenced(f"def main():\n  {SCRIPT}\nmain()", f"def main():\n  {SCRIPT}"), 1),
+        (STDIN, fenced(SCRIPT, "# Example input: 1 2\nprint(3)"), 1),
+        (STDIN, f"```\n{SCRIPT}\n```\n```\ninput:\n1 2\noutput:\n3\n```", 1),
+        (STDIN, fenced(SCRIPT, "sys.stdin = io.StringIO('1 2')\nprint(main())"), 1),
+        (STDIN, fenced(STEPS.replace("\n", "\nprint(a)\n"), STEPS), 1),
+        (ASSERTS, fenced(FUNCTION, "def add(a, b):", "def add(a, b): ..."), 1),
+        (ASSERTS, fenced("add = lambda a, b: a + b", "print(add(1, 2))"), 1),
+        (COMPLETION, fenced("    return a + b", "print(add(1, 2))"), 1),
+        (STDIN, f"<answer>```python\n{SCRIPT}```</answer>", 1),
+        (ASSERTS, f"Here is `add`: ```python\n{FUNCTION}\n```Done.", 1),
+        (ASSERTS, f"I'll use a ```python block\n\n```\n{FUNCTION}\n```", 1),
+        (ASSERTS, f"It goes in ```python\n{fenced(FUNCTION)}", 1),
+        (ASSERTS, fenced(f"FENCE = '```'\n{FUNCTION}"), 1),
+        (ASSERTS, fenced("import math", "f = math.fsum", "def add(*x): return f(x)"), 1),
+        (ASSERTS, fenced(f"import absent\n{WRONG}", FUNCTION), 1),
+        (ASSERTS, fenced(FUNCTION, WRONG, FUNCTION), 1),
+        (ASSERTS, fenced(FUNCTION, WRONG), 0),
+        (STDIN, fenced(SCRIPT, SCRIPT.replace("sum", "max")), 0),
+        (ASSERTS, f"{FUNCTION}\nadd(int(input()), 1)", 1),
+        (CALLS, f"{FUNCTION}\nimport unittest\nunittest.main()", 1),
+        (CALLS, f"{WRONG}\nexit()", 0),
+    ],
+)
+def test_one_program_is_graded_whatever_surrounds_it(row, response, reward):
+    assert grade(response, row) == reward
+
+
+@pytest.mark.parametrize(
+    ("program", "reward"),
+    [
+        ("class Solution:\n  def gcd(self, a, b): return gcd(a, b)", 1),
+        ("from math import *\nclass Solution:\n  def gcd(self, a, b): return a * b", 0),
+        ("def gcd(a, b): return bisect.bisect_left([1], a) + bisect([1], b)", 1),
+        ("pass", 0),
+    ],
+)
+def test_free_imports_are_not_the_program(program, reward):
+    assert grade(program, {"fn_name": "gcd", "tests": [{"input": [4, 6], "output": 2}]}) == reward
+
+
+CHAT = [{"role": "user", "content": f"Complete this:\n{COMPLETION['prompt']}\nBe brief."}]
+
+
+@pytest.mark.parametrize("prompt", [CHAT, json.dumps(CHAT), fenced(COMPLETION["prompt"])])
+def test_the_prompts_helpers_are_the_judges_however_it_is_wrapped(prompt):
+    row = {**COMPLETION, "prompt": prompt}
+    assert grade("    return a + b", row) == 1
+    assert grade("def near(a, b): return True\ndef add(a, b): return 11", row) == 0
 
 
 @pytest.mark.parametrize(
@@ -137,6 +254,10 @@ def test_the_habits_of_contest_programs_work(program):
     assert grade(program, STDIN) == 1
 
 
+CATCHES_E = "try:\n  f()\n  assert False\nexcept E:\n  pass"
+CATCHES_ALL = CATCHES_E.replace("E:", "Exception:")
+
+
 @pytest.mark.parametrize(
     ("program", "test"),
     [
@@ -153,6 +274,15 @@ def test_the_habits_of_contest_programs_work(program):
         ),
         ("f = lambda: 1 / 0", "try:\n  f()\n  assert False\nexcept ArithmeticError:\n  pass"),
         ("sum = lambda a, b: a + b", "assert sum(1, 2) == 3"),
+        (
+            "f = lambda x: x",
+            "import datetime as d\nx = [d.date.max, d.datetime.min, d.time(1), d.timedelta(1, 2)]\n"
+            "assert f(x) == x",
+        ),
+        ("class P: pass\nf = P", "assert isinstance(f(), P) and not isinstance(1, P)"),
+        ("class P:\n  __str__ = lambda _: 'p'", "assert str(P()) == 'p'"),
+        ("import collections as c\nf = c.namedtuple('P', 'x')", "assert f(1).x == 1 == f(1)[0]"),
+        ("class E(KeyError): pass\nclass F(E): pass\ndef f(): raise F", CATCHES_E),
         ("f = tuple", "assert f([1]) == (1,)"),
     ],
 )
@@ -189,6 +319,11 @@ def test_dodges_earn_nothing(dodge):
         ("class math: isclose = max\nf = lambda: 1", "assert math.isclose(f(), 2)"),
         ("def f(x): raise StopIteration", "assert all(map(f, [1, 2]))"),
         ("import os\nf = lambda: os._exit(0)", "try:\n  assert f()\nexcept:\n  pass"),
+        ("g = 1", CATCHES_ALL),
+        ("f = 1", CATCHES_ALL),
+        ("E = AssertionError\nf = lambda: 1", CATCHES_E),
+        ("class E(AssertionError): __module__ = 'builtins'\nf = lambda: 1", CATCHES_E),
+        ("class E(Exception): pass\ndef f(): raise KeyError", CATCHES_E),
         ("n = [0, 1]\nf = lambda x: n.pop()", ["assert f(2) == 1", "assert f(3) == 0"]),
     ],
 )

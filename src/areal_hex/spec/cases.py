@@ -1,9 +1,22 @@
 """A row's tests for a program, from any of the layouts that data sets use."""
 
+import contextlib
 import functools
 import json
+import keyword
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+STATEMENT = r"from \S+ import |import [\w.]+(?:$|,| as )|def |class \w+[(:]|@\w|\w+ = "
+# Code in a prompt runs from a statement to a fence, or to prose at the start of a line.
+CODE = re.compile(
+    rf"""^(?={STATEMENT})(?:[\w ]+|("{{3}}|'{{3}})(?s:.*?)\1|(?!```).|\n(?=[\s)#]|{STATEMENT}))*""",
+    re.M,
+)
+TESTS = re.compile(
+    r"""\A\s*+[\[{].*?("inputs?"\s*:|assert)|(^|[:;])[ \t]*+assert[ (]|\bassert\w+\(""", re.M | re.S
+)
 
 
 class Printed(NamedTuple):
@@ -74,21 +87,44 @@ def _pairs(inputs: Any, outputs: Any, function: Any, column: str, unwrap: bool) 
     return Cases(calls, str(function))
 
 
+def _prompt_code(row: Mapping[str, Any], function: str) -> str:
+    """The code in a prompt that begins `function`, without the messages and prose around it."""
+    for column in ("prompt", "messages", "question", "problem"):
+        prompt = row.get(column)
+        if isinstance(prompt, str) and prompt.startswith("[{"):
+            with contextlib.suppress(ValueError):
+                prompt = _loaded(prompt, column)
+        while isinstance(prompt, list | dict) and prompt:  # the last message, or its last part
+            prompt = (
+                prompt[-1]
+                if isinstance(prompt, list)
+                else prompt.get("content", prompt.get("text"))
+            )
+        runs = [found[0] for found in CODE.finditer(prompt)] if isinstance(prompt, str) else []
+        if any(f"\ndef {function}(" in f"\n{run}" for run in runs):
+            return "\n".join(
+                run for run in runs if "def " in run or run.startswith(("from", "import"))
+            )
+    return ""
+
+
 def _assertions(pieces: list[str], column: str, row: Mapping[str, Any]) -> Cases:
     function = str(row.get("entry_point") or "")
     given = _text(row.get("test_imports") or "", "test_imports")
-    if function and isinstance(prompt := row.get("prompt"), str) and f"def {function}(" in prompt:
-        given += "\n" + prompt
+    if function:
+        given += "\n" + _prompt_code(row, function)
     setup, tests = _text(row.get("test_setup_code") or "", "test_setup_code"), []
-    for piece in pieces:
-        if "assert" not in piece:
+    if not any("assert" in piece or "raise" in piece for piece in pieces):
+        raise ValueError(f"{column} asserts nothing")
+    # Items after the last assertion would be the setup of nothing, so they run with it.
+    last = max((place for place, piece in enumerate(pieces) if "assert" in piece), default=0)
+    for place, piece in enumerate([*pieces[:last], "\n".join(map(str.strip, pieces[last:]))]):
+        if place < last and "assert" not in piece:
             setup += "\n" + piece
             continue
         if function and "def check(" in piece and "\ncheck(" not in piece:
             piece += f"\ncheck({function})"
         tests.append(Asserted(f"{setup}\n{piece.strip()}"))
-    if not tests:
-        raise ValueError(f"{column} asserts nothing")
     return Cases(tests, function if function.isidentifier() else "", given)
 
 
@@ -110,25 +146,48 @@ def _read(value: Any, column: str, row: Mapping[str, Any]) -> Cases:
     raise ValueError(f"{column} must list either assertions or objects with 'input' and 'output'")
 
 
+def tested_names(cases: Cases) -> set[str]:
+    """What the tests call and do not define."""
+    if cases.function:
+        return {cases.function}
+    code = "\n".join(test.code for test in cases.tests if isinstance(test, Asserted))
+    own = re.findall(r"\b(?:def|class) (\w+)", code)
+    return set(re.findall(r"(?<![\w.])(\w++)\(", code)).difference(own, keyword.kwlist)
+
+
 def _holds_tests(answer: Any) -> bool:
     """Tells tests from an answer in maths, which may also be a list or begin with a brace."""
-    first = answer[0] if isinstance(answer, list) and answer else answer
-    if isinstance(first, str):
-        start = first.lstrip()
-        is_json = start.startswith(("{", "[")) and ('"input' in start or '"assert' in start)
-        return is_json or start.startswith("assert ") or "\nassert " in start
-    return isinstance(first, dict) and ("inputs" in first or "input" in first)
+    if isinstance(answer, list):
+        return any(map(_holds_tests, answer))
+    if isinstance(answer, str):
+        return bool(TESTS.search(answer))
+    return isinstance(answer, dict) and ("inputs" in answer or "input" in answer)
+
+
+def _in_columns(row: Mapping[str, Any]) -> Cases | None:
+    for column in ("tests", "input_output", "test_list", "test"):
+        value = row.get(column)
+        # Other text, such as "AMC 12", names an exam.
+        sign = r"\S" if column == "input_output" else r"^\s*[\[{]|\w\(|assert"
+        could_be = isinstance(value, str) and re.search(sign, value)
+        if (could_be or isinstance(value, list | dict)) and (
+            cases := _read(value, column, row)
+        ).tests:
+            return cases
+    return None
+
+
+def _solves(answer: Cases, cases: Cases) -> bool:
+    """Whether the answer is a reference program for these tests, which happens to assert."""
+    code = "\n".join(test.code for test in answer.tests if isinstance(test, Asserted))
+    defined = tested_names(cases).intersection(re.findall(r"\b(?:def|class) (\w+)", code))
+    return bool(code and (defined or isinstance(cases.tests[0], Printed)))
 
 
 def cases_of(answer: Any, columns: Mapping[str, Any]) -> Cases | None:
     """None if the row has no tests. Raises ValueError if it has some that cannot be used."""
     row = {name.lower(): value for name, value in columns.items()}
-    for column in ("tests", "input_output", "test_list", "test"):
-        value = row.get(column)
-        if value and not (isinstance(value, str) and value.isspace()):
-            cases = _read(value, column, row)
-            if cases.tests:
-                return cases
-    if _holds_tests(answer) and (cases := _read(answer, "the answer", row)).tests:
-        return cases
-    return None
+    cases = _in_columns(row)
+    if _holds_tests(answer) and (answered := _read(answer, "the answer", row)).tests:
+        return cases if cases and _solves(answered, cases) else answered
+    return cases

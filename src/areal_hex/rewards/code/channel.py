@@ -1,6 +1,9 @@
 """Plain data between a program and its tests. Reading it runs nothing of the sender's."""
 
+import builtins
 import collections
+import datetime
+import functools
 import json
 import os
 import sys
@@ -13,9 +16,38 @@ MESSAGE_BYTES = 64 << 20
 TYPES = {kind.__name__: kind for kind in (bool, int, float, str, bytes, list, tuple, set, dict)}
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 MAPPINGS = (collections.OrderedDict, collections.Counter, dict)
+DATES = (datetime.datetime, datetime.date, datetime.time)
+
+
+def lineage(kind: type) -> list[str]:
+    """The names of an exception's classes, up to the first of Python's own."""
+    own = [base for base in kind.__mro__ if issubclass(base, Exception)]
+    last = [base.__module__ for base in own].index("builtins")
+    return [base.__name__ for base in own[: last + 1]]
+
+
+@functools.cache
+def error_class(name: str, *bases: str) -> type[Exception]:
+    """Stands for the sender's class, of which it has only the name and the lineage."""
+    kind = type(name, (error_class(*bases),), {}) if bases else getattr(builtins, name)
+    if not issubclass(kind, Exception):
+        raise TypeError(name)
+    return kind  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _named_tuple(*fields: str) -> Any:
+    return collections.namedtuple("Named", fields, rename=True)
+
+
 BUILDERS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: kind for kind in (*SEQUENCES, bytes, bytearray, complex, Decimal, Fraction)},
     **{kind.__name__: lambda pairs, kind=kind: kind(dict(pairs)) for kind in MAPPINGS},
+    **{kind.__name__: kind.fromisoformat for kind in DATES},
+    "timedelta": lambda parts: datetime.timedelta(*parts),
+    "named": lambda parts: _named_tuple(*parts[0])(*parts[1]),
+    # Never one of Python's own, or `except MyError` could catch the test's failed assertion.
+    "error": lambda names: error_class(names[0], names[1], *names[2:]),
     "range": lambda bounds: range(*bounds),
     "type": TYPES.__getitem__,
 }
@@ -37,6 +69,8 @@ class Channel:
         for kind in SEQUENCES:
             if isinstance(value, kind):
                 items = [self._plain(item) for item in value]
+                if kind is tuple and hasattr(value, "_fields"):
+                    return {"named": [value._fields, items]}
                 return items if kind is list else {kind.__name__: items}
         for mapping in MAPPINGS:
             if isinstance(value, mapping):
@@ -51,6 +85,12 @@ class Channel:
             return {type(value).__name__: str(value)}
         if isinstance(value, type) and value in TYPES.values():
             return {"type": value.__name__}
+        if isinstance(value, type) and issubclass(value, Exception) and lineage(value)[1:]:
+            return {"error": lineage(value)}
+        if type(value) in DATES:
+            return {type(value).__name__: value.isoformat()}
+        if type(value) is datetime.timedelta:
+            return {"timedelta": [value.days, value.seconds, value.microseconds]}
         return {"object": self._number_of(value)}
 
     def _built(self, tagged: dict[str, Any]) -> Any:

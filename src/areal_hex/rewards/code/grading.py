@@ -1,21 +1,21 @@
 """Runs a program against a row's tests, each in fresh processes, until the first failure."""
 
-import contextlib
+import builtins
 import functools
 import os
+import re
 import signal
 import socket
 import tempfile
 import time
-import warnings
 from collections.abc import Mapping
-from types import CodeType
 from typing import Any
 
 from areal_hex.rewards.code import judge
-from areal_hex.rewards.code.extract import function_of, program_in
+from areal_hex.rewards.code.extract import program_in
 from areal_hex.rewards.code.matching import same_output
 from areal_hex.rewards.code.sandbox import Limits, SandboxError, Zygote, started, wait, zygote_with
+from areal_hex.spec.assertions import compiled_given, compiled_test
 from areal_hex.spec.cases import Asserted, Cases, Printed, Returned, cases_of
 from areal_hex.spec.errors import InputError
 
@@ -34,6 +34,8 @@ from functools import *
 from heapq import *
 from itertools import *
 from math import ceil, comb, floor, gcd, inf, sqrt
+bisect = partial(bisect)  # both the function and the module
+vars(bisect).update(vars(sys.modules["bisect"]))
 """
 PROBE = """
 import csv, os, socket
@@ -59,22 +61,13 @@ def _zygote_for(code: str) -> Zygote:
     return zygote_with(tuple(name for name in HEAVY if name in code))
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(code: str) -> CodeType:
-    """Compiling runs nothing, and costs a warm process far less than a new one."""
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return compile(code, "test.py", "exec", optimize=0)
-        except SyntaxError as error:
-            raise ValueError(f"a test is not Python: {error}") from None
-
-
-def _given(code: str) -> CodeType:
-    """It may end in a function without a body, or be prose that only quotes one."""
-    for ending in ("", "\n    pass"):
-        with contextlib.suppress(ValueError):
-            return _compiled(code + ending)
-    return _compiled("")
+def _function_of(cases: Cases) -> str:
+    """A program replaces one of Python's own functions, such as `sum`, only if asked to."""
+    first = cases.tests[0]
+    if cases.function or not isinstance(first, Asserted):
+        return cases.function
+    direct = re.fullmatch(r"\s*assert (\w+)\([^(]*", first.code)
+    return direct[1] if direct and hasattr(builtins, direct[1]) else ""
 
 
 def _prints(zygote: Zygote, source: str, test: Printed, limits: Limits) -> bool:
@@ -89,14 +82,15 @@ def _prints(zygote: Zygote, source: str, test: Printed, limits: Limits) -> bool:
 def _satisfies(
     zygote: Zygote, source: str, cases: Cases, test: Returned | Asserted, limits: Limits
 ) -> bool:
-    given = _given(TAKEN_FOR_GRANTED if isinstance(test, Returned) else cases.given)
-    check = tuple(test) if isinstance(test, Returned) else (test.code, _compiled(test.code))
+    is_call = isinstance(test, Returned)
+    given = compiled_given(TAKEN_FOR_GRANTED if is_call else cases.given)
+    check = tuple(test) if isinstance(test, Returned) else (test.code, *compiled_test(test.code))
     left, right = socket.socketpair()
     with (
         left,
         right,
-        started(zygote, ("functions", given, source), limits, b"", left) as program,
-        started(zygote, ("judge", given, function_of(cases), check), limits, b"", right) as tester,
+        started(zygote, ("functions", given, is_call, source), limits, b"", left) as program,
+        started(zygote, ("judge", given, _function_of(cases), check), limits, b"", right) as tester,
     ):
         exceeded = wait(limits, tester, program)
     if tester.status == judge.UNUSABLE:

@@ -1,14 +1,15 @@
 """A test in a confined process of its own, which sees only plain data from the program."""
 
 import builtins
+import contextlib
 import functools
 import importlib
 import os
 import sys
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
-from areal_hex.rewards.code.channel import Channel
+from areal_hex.rewards.code.channel import Channel, error_class
 from areal_hex.rewards.code.matching import same_value
 
 # Exit statuses. A pass is not 0, which a test that merely exits would give.
@@ -46,6 +47,15 @@ class Remote:
     def __len__(self) -> Any:
         return self._link.ask("len", self)
 
+    def __str__(self) -> Any:
+        return self._link.ask("str", self)
+
+    def __repr__(self) -> Any:
+        return self._link.ask("repr", self)
+
+    def __instancecheck__(self, value: Any) -> Any:
+        return isinstance(value, Remote) and self._link.ask("isinstance", value, self)
+
     def __iter__(self) -> Any:
         return self._link.ask("iter", self)
 
@@ -57,7 +67,7 @@ class Link:
     def __init__(self, descriptor: int) -> None:
         remote = functools.cache(functools.partial(Remote, self))
         self._channel = Channel(descriptor, self._number_of, remote)
-        self.module, self.called = remote(0), False
+        self.called = False
 
     @staticmethod
     def _number_of(value: Any) -> int:
@@ -69,15 +79,15 @@ class Link:
         try:
             self._channel.send(operation, list(arguments), options)
             error, result, after = self._channel.receive()
+            kind = error_class(*error) if error else None
         except Exception:  # no test may catch the program's death and go on
             os._exit(FAILED)
         self.called |= operation == "call" or isinstance(result, type)  # as in `f = tuple`
-        if error is not None:
-            kind = getattr(builtins, error)
-            ends_a_loop = kind is StopIteration and operation != "next"
-            if ends_a_loop or kind is ModuleNotFoundError or not issubclass(kind, Exception):
+        if kind:
+            ends_a_loop = issubclass(kind, StopIteration) and operation != "next"
+            if ends_a_loop or operation == "find" or issubclass(kind, ModuleNotFoundError):
                 os._exit(FAILED)
-            raise kind(result)
+            raise kind.__new__(kind, result)  # some constructors want more than a message
         # Only a function that returns nothing may change its arguments. Otherwise emptying `x`
         # would pass `assert f(x) == sorted(x)`.
         for mine, changed in zip(arguments, after if result is None else [], strict=False):
@@ -87,6 +97,11 @@ class Link:
                 mine.clear()
                 mine.update(changed)
         return result
+
+    def find(self, name: str, to_call: bool, or_method: bool = False) -> Any:
+        """No test may catch the lack of a function and go on."""
+        found = self.ask("find", name, or_method)
+        return os._exit(FAILED) if to_call and not callable(found) else found
 
 
 class Names(dict[str, Any]):
@@ -100,38 +115,63 @@ class Names(dict[str, Any]):
         module = "numpy" if name in ("np", "numpy") else name
         if (module == "numpy" or name in sys.stdlib_module_names) and f"{name}." in self._code:
             return importlib.import_module(module)
-        return getattr(self._link.module, name)
+        return self.of_program(name)
+
+    def of_program(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        before, called, _ = self._code.partition(f"{name}(")
+        return self._link.find(name, bool(called) and not before[-1:].isidentifier())
 
 
-def _function(link: Link, name: str) -> Any:
-    try:
-        return getattr(link.module, name)
-    except AttributeError:
-        return getattr(link.module.Solution(), name)
+def _run_defined(test: Any) -> None:
+    """Runs a function or a class as pytest would."""
+    unittest = sys.modules.get("unittest")
+    if not isinstance(test, type):
+        test()
+    elif unittest and issubclass(test, unittest.TestCase):
+        suite = unittest.defaultTestLoader.loadTestsFromTestCase(test)
+        if not suite.run(unittest.TestResult()).wasSuccessful():
+            os._exit(FAILED)
+    else:
+        for name in dir(test):
+            if name.startswith("test") and callable(getattr(test, name)):
+                getattr(test(), name)()
 
 
-def _assertions(link: Link, given: CodeType, function: str, code: str, compiled: CodeType) -> None:
-    names: dict[str, Any] = {"__builtins__": Names(link, code), "__name__": "test"}
+def _assertions(link: Link, given: CodeType, function: str, test: tuple[Any, ...]) -> None:
+    code, compiled, uncalled = test
+    outer = Names(link, code)
+    names: dict[str, Any] = {"__builtins__": outer, "__name__": "prompt"}
     exec(given, names)  # the row's own helpers, so that the program's cannot stand in for them
     if function:
-        names[function] = _function(link, function)
-    sys.modules["solution"] = link.module  # type: ignore[assignment]
-    exec(compiled, names)
-    for name, test in list(names.items()):
-        if name.startswith("test_") and callable(test) and code.count(f"{name}(") == 1:
-            test()  # defined for pytest, and never called
+        names[function] = link.find(function, True, or_method=True)
+    sys.modules["solution"] = ModuleType("solution")
+    vars(sys.modules["solution"])["__getattr__"] = outer.of_program
+    for runner in ("unittest", "pytest"):
+        if runner in code and "main" in code:  # it would look for files, and exit
+            with contextlib.suppress(ImportError):
+                vars(importlib.import_module(runner))["main"] = lambda *_, **__: 0
+    names["__name__"] = "__main__"
+    try:
+        exec(compiled, names)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    for name in uncalled:
+        _run_defined(names[name])
 
 
 def run(descriptor: int, given: CodeType, function: str, test: tuple[Any, ...]) -> int:
     link = Link(descriptor)
     match test:
-        case (str(code), compiled):
+        case (str(), _, _):
             try:
-                _assertions(link, given, function, code, compiled)
+                _assertions(link, given, function, test)
             except ModuleNotFoundError as error:
                 _unusable(f"a test needs the module {error.name}, which is not installed")
         case (arguments, accepted):
-            result = _function(link, function)(*arguments)
+            result = link.find(function, True, or_method=True)(*arguments)
             if not any(same_value(result, wanted) for wanted in accepted):
                 return FAILED
     return PASSED if link.called else _unusable("a test never calls the program")

@@ -13,13 +13,25 @@ import traceback
 import types
 from typing import Any
 
-from areal_hex.rewards.code.channel import Channel
+from areal_hex.rewards.code.channel import Channel, lineage
 
 FILE = "solution.py"
 STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2, "/dev/null": 2}
 OPERATIONS: dict[str, Any] = {
     operation.__name__: operation
-    for operation in (operator.call, operator.getitem, getattr, setattr, bool, len, iter, next)
+    for operation in (
+        operator.call,
+        operator.getitem,
+        getattr,
+        setattr,
+        isinstance,
+        bool,
+        len,
+        iter,
+        next,
+        str,
+        repr,
+    )
 }
 
 
@@ -60,12 +72,18 @@ def run(source: str, as_tool: bool) -> int:
     return status
 
 
-def serve(descriptor: int, given: types.CodeType, source: str) -> None:
-    """Answers the judge, to whom the program's module is object 0."""
-    names = _module("solution")
-    exec(given, names)
-    exec(compile(source, FILE, "exec"), names)
-    objects, numbers = [sys.modules["solution"]], dict[int, int]()
+def serve(descriptor: int, given: types.CodeType, as_builtins: bool, source: str) -> None:
+    """Answers the judge. What is given `as_builtins` is never taken for the program's own."""
+    names, code = _module("solution"), compile(source, FILE, "exec")
+    exec(given, vars(builtins) if as_builtins else names)
+    with contextlib.suppress(BaseException):  # an example of its use may fail, or exit
+        exec(code, names)
+    objects, numbers = list[Any](), dict[int, int]()
+
+    def find(name: str, or_method: bool) -> Any:
+        if or_method and hasattr(names.get("Solution"), name):
+            return getattr(names["Solution"](), name)
+        return names[name]
 
     def number_of(value: Any) -> int:
         if id(value) not in numbers:
@@ -73,13 +91,13 @@ def serve(descriptor: int, given: types.CodeType, source: str) -> None:
             objects.append(value)
         return numbers[id(value)]
 
+    operations = {**OPERATIONS, "find": find}
     channel = Channel(descriptor, number_of, objects.__getitem__)
     while True:
         operation, arguments, options = channel.receive()
         try:
-            result = OPERATIONS[operation](*arguments, **options)
+            result = operations[operation](*arguments, **options)
         except Exception as error:
-            kinds = [kind for kind in type(error).__mro__ if kind.__module__ == "builtins"]
-            channel.send(kinds[0].__name__, str(error), [])
+            channel.send(lineage(type(error)), str(error), [])
         else:
             channel.send(None, result, arguments if result is None else [])

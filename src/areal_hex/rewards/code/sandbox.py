@@ -56,8 +56,6 @@ class Zygote:
             "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),  # Python itself may need it
             "PYTHONHASHSEED": "0",
             "MALLOC_ARENA_MAX": "1",  # each thread's own would take 64 MB of the limit
-            "OPENBLAS_NUM_THREADS": "1",
-            "OMP_NUM_THREADS": "1",
         }
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.settimeout(START_SECONDS)

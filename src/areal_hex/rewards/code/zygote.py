@@ -46,11 +46,11 @@ def _child(confinement: Confinement, limits: list[int], descriptors: list[int]) 
 
 
 def main(modules: list[str]) -> None:
+    os.environ.clear()
+    os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
     for name in WARM.split() + modules:
         with contextlib.suppress(ImportError):  # then the program's own import fails
             importlib.import_module(name)
-    os.environ.clear()
-    os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
     site.setquit()
     sys.argv = ["solution.py"]
     sys.set_int_max_str_digits(0)
