@@ -14,9 +14,12 @@ import psutil
 import pytest
 from support import ROOT
 
+from areal_hex.data.layouts import Layout
+from areal_hex.data.problems import Unusable
 from areal_hex.rewards.code import run_python, sandbox, score
-from areal_hex.spec.assertions import check_runnable
 from areal_hex.spec.cases import Printed, cases_of
+from areal_hex.spec.data import Source
+from areal_hex.spec.reward import Reward
 
 PAIRS = {"inputs": ["1 2\n", "5 6"], "outputs": ["3\n", "11"]}
 STDIN = {"input_output": json.dumps({**PAIRS, "fn_name": ""})}
@@ -129,8 +132,8 @@ def test_no_test_is_skipped(tests):
     ],
 )
 def test_what_would_not_run_is_refused(tests, cause):
-    with pytest.raises(ValueError, match=cause):
-        check_runnable(cases_of(None, {"tests": tests}))
+    with pytest.raises(Unusable, match=cause):
+        Layout(Source(path="rows.jsonl"), Reward.of("code")).row({"prompt": "Add.", "tests": tests})
     with pytest.raises(ValueError, match=cause):
         grade(FUNCTION, {"tests": tests})
 
@@ -213,6 +216,7 @@ def test_the_prompts_helpers_are_the_judges_however_it_is_wrapped(prompt):
         (f"```python\n{FUNCTION}\n```</think>", 0),
         ("\0\ud800", 0),
         pytest.param("```" + " " * 200_000 + "\n" + "`" * 200_000 + "x", 0, id="rambling"),
+        pytest.param("```" + " " * 200_000 + "`", 0, id="spaces"),
     ],
 )
 def test_the_program_is_found_in_the_response(response, reward):

@@ -8,6 +8,7 @@ from typing import Any
 
 from areal_hex.data.cells import structure
 from areal_hex.data.problems import Unusable
+from areal_hex.spec.assertions import check_runnable
 from areal_hex.spec.cases import cases_of
 from areal_hex.spec.data import Source
 from areal_hex.spec.errors import InputError
@@ -152,15 +153,18 @@ class Layout:
         if answer_name == "solutions" and isinstance(answer, str):
             answer = structure(answer)
         answer = _without_nulls(answer) if isinstance(answer, dict) else answer
+        worked = answer_name in SOLUTIONS and not self._source.answer
         tested, flaw = False, None
         try:
-            tested = cases_of(answer, columns) is not None
+            if cases := cases_of(None if worked else answer, columns):
+                tested = True
+                if checked and self._reward.reads_tests:
+                    check_runnable(cases)
         except ValueError as error:
             flaw = str(error)
         task = str(find(columns, TASKS)[1]).lower()
         untested_taco = answer_name == "solutions" and "input_output" in columns and task != "math"
         called_code = task in ("code", "coding") or untested_taco
-        worked = answer_name in SOLUTIONS and not self._source.answer
         # As for the grader, tests make a row code. Nor are reference programs an answer in maths.
         is_code = tested or bool(flaw) or (called_code and (worked or answer is None))
         reward = self._reward

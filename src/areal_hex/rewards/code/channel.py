@@ -32,7 +32,7 @@ def error_class(name: str, *bases: str) -> type[Exception]:
     kind = type(name, (error_class(*bases),), {}) if bases else getattr(builtins, name)
     if not issubclass(kind, Exception):
         raise TypeError(name)
-    return kind  # type: ignore[no-any-return]
+    return kind
 
 
 @functools.cache

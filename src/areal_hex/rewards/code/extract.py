@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from areal_hex.spec.cases import Cases, Printed, tested_names
 
 # After other words on its line, a fence that more than a label follows is only mentioned.
-OPENING = re.compile(r"[ \t]*+`{3,}+ *([^\s`]*+)[^`]*|(?:(?!```).)*+`{3,}+ ?(\w*+)\s*")
+OPENING = re.compile(r"[ \t]*+`{3,}+ *+([^\s`]*+)[^`]*+|(?:(?!```).)*+`{3,}+ ?(\w*+)\s*")
 # Within a line of code, a fence in a string or a comment closes nothing.
 CLOSING = re.compile(
     r"""((?:[^'"#`]|'[^']*+'|"[^"]*+")*+(?=```)|(?:(?!```).)*+(?=`++\s*$))`+(.*)"""
