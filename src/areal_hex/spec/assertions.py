@@ -15,10 +15,12 @@ NEEDS_PYTEST = re.compile(
 )
 
 
-def _compiled(code: str) -> CodeType:
+@functools.lru_cache(maxsize=4)
+def compiled(code: str) -> CodeType:
+    """Compiling runs nothing, and costs a warm process far less than a new one."""
     with warnings.catch_warnings(action="ignore"):
         try:
-            return compile(code, "test.py", "exec", optimize=0)
+            return compile(code, "<code>", "exec", optimize=0)
         except (SyntaxError, RecursionError, MemoryError) as error:
             raise ValueError(f"a test is not Python: {error}") from None
 
@@ -63,22 +65,22 @@ def _uncalled(code: str) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=64)
 def compiled_test(code: str) -> tuple[CodeType, tuple[str, ...]]:
-    """With the names to run after it. Compiling runs nothing, and costs a warm process least."""
+    """With the names to run after it."""
     if "def check(candidate)" in code and code.count("check(") == 1:
         raise ValueError("a test never calls its `check`; name the function in `entry_point`")
-    return _compiled(code), _uncalled(code) if re.search("def (test|runTest)", code) else ()
+    return compiled(code), _uncalled(code) if re.search("def (test|runTest)", code) else ()
 
 
 @functools.lru_cache(maxsize=64)
 def compiled_given(code: str) -> CodeType:
     """It may end in a function without a body, or be prose that only begins like one."""
     with contextlib.suppress(ValueError):
-        return _compiled(code)
+        return compiled(code)
     try:
-        return _compiled(code + "\n    pass")
+        return compiled(code + "\n    pass")
     except ValueError as error:
         if code.count("def ") == 1:
-            return _compiled("")
+            return compiled("")
         reason = str(error).partition(": ")[2]
         raise ValueError(f"the prompt's code or `test_imports` is not Python: {reason}") from None
 

@@ -15,7 +15,7 @@ from areal_hex.rewards.code import judge
 from areal_hex.rewards.code.extract import program_in
 from areal_hex.rewards.code.matching import same_output
 from areal_hex.rewards.code.sandbox import Limits, SandboxError, Zygote, started, wait, zygote_with
-from areal_hex.spec.assertions import compiled_given, compiled_test
+from areal_hex.spec.assertions import compiled, compiled_given, compiled_test
 from areal_hex.spec.cases import Asserted, Cases, Printed, Returned, cases_of
 from areal_hex.spec.errors import InputError
 
@@ -82,6 +82,10 @@ def _prints(zygote: Zygote, source: str, test: Printed, limits: Limits) -> bool:
 def _satisfies(
     zygote: Zygote, source: str, cases: Cases, test: Returned | Asserted, limits: Limits
 ) -> bool:
+    try:
+        code = compiled(source)
+    except ValueError:
+        return False
     is_call = isinstance(test, Returned)
     given = compiled_given(TAKEN_FOR_GRANTED if is_call else cases.given)
     check = tuple(test) if isinstance(test, Returned) else (test.code, *compiled_test(test.code))
@@ -89,7 +93,7 @@ def _satisfies(
     with (
         left,
         right,
-        started(zygote, ("functions", given, is_call, source), limits, b"", left) as program,
+        started(zygote, ("functions", given, is_call, code), limits, b"", left) as program,
         started(zygote, ("judge", given, _function_of(cases), check), limits, b"", right) as tester,
     ):
         exceeded = wait(limits, tester, program)

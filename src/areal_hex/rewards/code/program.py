@@ -72,9 +72,9 @@ def run(source: str, as_tool: bool) -> int:
     return status
 
 
-def serve(descriptor: int, given: types.CodeType, as_builtins: bool, source: str) -> None:
+def serve(descriptor: int, given: types.CodeType, as_builtins: bool, code: types.CodeType) -> None:
     """Answers the judge. What is given `as_builtins` is never taken for the program's own."""
-    names, code = _module("solution"), compile(source, FILE, "exec")
+    names = _module("solution")
     exec(given, vars(builtins) if as_builtins else names)
     with contextlib.suppress(BaseException):  # an example of its use may fail, or exit
         exec(code, names)
