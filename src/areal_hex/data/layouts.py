@@ -52,6 +52,7 @@ def find(columns: Columns, names: tuple[str, ...]) -> tuple[str | None, Any]:
     return None, None
 
 
+@functools.lru_cache(maxsize=1024)
 def _narrowed(names: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, ...]:
     """Without the vague names that one of these columns outranks."""
     best = next((names.index(name) for name, _, _ in _paths(keys, names)), len(names))
@@ -118,9 +119,11 @@ class Layout:
     """Makes rows of one source's records. `used` gathers the names of the columns it took."""
 
     def __init__(self, source: Source, reward: Reward, place: int = 0) -> None:
-        self._source, self._place, self._reward = source, place, reward
+        self._source, self._place = source, place
+        self._is_maths, self._needs_answer = reward.uses("math"), reward.needs_answer
+        self._reads_tests, self._needs_tests = reward.reads_tests, reward.needs_tests
         self._keys: tuple[str, ...] = ()
-        self.code_as_maths = 0
+        self._has_task, self.code_as_maths = False, 0
         self._prompts: tuple[str, ...] = (source.prompt,) if source.prompt else PROMPTS
         self._answers: tuple[str, ...] = (source.answer,) if source.answer else ANSWERS
         names = (*self._prompts, *self._answers, "response")
@@ -129,12 +132,11 @@ class Layout:
 
     def _notice(self, keys: tuple[str, ...]) -> None:
         """A column that any row has is one of the whole source, as it would be in a table."""
-        self._keys = keys
-        self._prompts, self._answers = (_narrowed(n, keys) for n in (self._prompts, self._answers))
+        self._keys, self._has_task = keys, bool(_paths(keys, TASKS))
+        left = _narrowed(self._prompts, keys), _narrowed(self._answers, keys)
+        self._prompts, self._answers = left
         for taken in self.used:
-            for what, name, names in zip(
-                FIELDS, taken, (self._prompts, self._answers), strict=True
-            ):
+            for what, name, names in zip(FIELDS, taken, left, strict=True):
                 if name and name not in names:
                     raise InputError(
                         f"{self._source.path}: only some rows have `{_paths(keys, names)[0][0]}`, "
@@ -158,30 +160,29 @@ class Layout:
         try:
             if cases := cases_of(None if worked else answer, columns):
                 tested = True
-                if checked and self._reward.reads_tests:
+                if checked and self._reads_tests:
                     check_runnable(cases)
         except ValueError as error:
             flaw = str(error)
-        task = str(find(columns, TASKS)[1]).lower()
+        task = self._has_task and str(find(columns, TASKS)[1]).lower()
         untested_taco = answer_name == "solutions" and "input_output" in columns and task != "math"
         called_code = task in ("code", "coding") or untested_taco
         # As for the grader, tests make a row code. Nor are reference programs an answer in maths.
         is_code = tested or bool(flaw) or (called_code and (worked or answer is None))
-        reward = self._reward
-        if is_code and worked and reward.reads_tests:
+        if is_code and worked and self._reads_tests:
             answer_name = answer = None
         row = Row(prompt, answer, columns, self._place)
         if not checked:
             return row
         # Beside an `answer`, a column called `test` that holds no tests means something else.
-        if is_code and reward.uses("math") and (tested or answer_name != "answer"):
+        if is_code and self._is_maths and (tested or answer_name != "answer"):
             raise Unusable("code under `reward: math`", "set `reward` to `code`, or to `auto`")
-        if reward.needs_tests or (is_code and reward.reads_tests):
+        if self._needs_tests or (is_code and self._reads_tests):
             if flaw:
                 raise Unusable("bad tests", flaw)
             if not tested:
                 raise Unusable("no tests", f"its columns are {', '.join(columns):.200}")
-        elif (answer is None or called_code) and reward.needs_answer:
+        elif (answer is None or called_code) and self._needs_answer:
             if answer is None:
                 raise missing("answer", columns, self._answers)
             self.code_as_maths += 1
