@@ -227,6 +227,7 @@ def test_a_row_must_have_what_its_reward_needs(row, reward, cause, saved):
         ("a.json", json.dumps(ROWS).encode()[:-1], "cut short"),
         ("a.csv", b'prompt,answer\nQ,1\n"Q,2\nQ,3\n', "line 3: unexpected end"),
         ("a.csv", b"prompt,answer\nQ,1\nQ, or R,2\n", r"row 1 \(line 3\): 3 cells under 2"),
+        ("a.csv", b"prompt,answer\nQ,1\nEnd of report\n", "End of report. has no .,."),
         ("a.csv", b"prompt,answer,answer\nQ,1,2\n", "two columns are called `answer`"),
         ("a.zip", zipped({"a.csv": "", "b.csv": ""}), "holds 2 files"),
         ("a.parquet", lines(ROWS), "not a parquet file"),

@@ -154,6 +154,8 @@ def _table(file: IO[str], separators: str, known: Collection[str]) -> Iterator[R
             if any(map(str.strip, cells[len(names) :])):
                 found = f"{len(cells)} cells under {len(names)} names"
                 yield line, Unusable("too many cells", f"{found}; quote text with {separator!r}")
+            elif len(cells) == 1 < len(names) and cells[0].strip():  # a footer, more than a row
+                yield line, Unusable("no separator", f"{cells[0]!r:.40} has no {separator!r}")
             elif cells != header and any(map(str.strip, cells)):
                 pairs = itertools.zip_longest(names, cells)
                 yield line, {name: _cell(text, name in plain) for name, text in pairs if name}
