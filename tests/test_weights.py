@@ -354,7 +354,7 @@ def test_version_0_comes_from_the_folder_and_is_checked_later(start, attempt):
         async with asyncio.timeout(30), asyncio.TaskGroup() as tasks:
             running = tasks.create_task(updater.run())
             if start != "checkpoint":
-                assert await said.get() == Synced(0, 0.5)
+                assert await said.get() == Synced(0, 0.5, verified=False)
             for steps, version in (1, 0), (1, 1), (2, 3):
                 for stage in stages:
                     stage.publish(steps)
