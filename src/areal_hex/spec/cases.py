@@ -159,8 +159,8 @@ def _holds_tests(answer: Any) -> bool:
     """Tells tests from an answer in maths, which may also be a list or begin with a brace."""
     if isinstance(answer, list):
         return any(map(_holds_tests, answer))
-    if isinstance(answer, str):
-        return bool(TESTS.search(answer))
+    if isinstance(answer, str):  # the pattern alone would double the time to check GSM8K
+        return ("assert" in answer or "input" in answer) and bool(TESTS.search(answer))
     return isinstance(answer, dict) and ("inputs" in answer or "input" in answer)
 
 
