@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support import plan_for
-from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from areal_hex.cli.planning import revise
@@ -203,3 +203,9 @@ def test_the_shape_counts_what_transformers_builds(tiny_model):
             load_shape(str(tiny_model(family))).parameters
             == load_reference(tiny_model(family)).num_parameters()
         )
+
+
+def test_white_space_that_makes_no_token_makes_no_prompt_too_long():
+    words = Tokenizer(models.WordLevel({"a": 0}))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    assert Ruler(words, vocabulary=1, limit=10, fix="").at_most("a  " * 10, add_start=False) == 10

@@ -10,6 +10,7 @@ from areal_hex.data.problems import Unusable
 
 BEFORE_WORD = re.compile(r" (?<=\S )")
 WORDS_KEPT, LONGEST_KEPT = 200_000, 200
+DROPPED_SPACES = 64  # beside each token, since some tokenizers make none of white space
 PROBE = "It is one of the  best, isn't it?\n 12 345 + x_1 .\n\n\tdef f( é ):  \n"
 
 
@@ -54,7 +55,7 @@ class Ruler:
         self._word_at_most = _Bounds(self._word.__getitem__)
         tokens = tokenizer.get_vocab()
         self._all_known = max(tokens.values()) < vocabulary
-        self._most_characters = (limit + 1) * max(map(len, tokens))
+        self._most_characters = (limit + 1) * (max(map(len, tokens)) + DROPPED_SPACES)
         # Byte-level tokenizers cut text into words first, and never merge across the cuts.
         self._by_words = (
             self._all_known
