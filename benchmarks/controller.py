@@ -82,7 +82,7 @@ async def train(link, controller, steps):
             case m.Group(_, responses):
                 tokens += sum(response.length for response in responses)
             case m.Prepare():
-                link.send(m.Prepared(0))
+                link.send(m.Prepared())
             case m.Train():
                 link.send(m.Trained(0, 0, 0, None, 0))
                 steps -= 1

@@ -142,7 +142,7 @@ class World:
                 self.batch.append(message)
             case m.Prepare(version):
                 assert version == self.versions[m.TRAINER]
-                reply(m.Prepared(0))
+                reply(m.Prepared())
             case m.Train(version):
                 assert (
                     version == self.versions[m.TRAINER]
@@ -419,7 +419,7 @@ def test_the_trainer_starts_early_once_it_has_enough_to_work_on():
         controller.handle(m.REWARD, m.Graded(group, 0, 0), 0)
         orders.append([type(e.message) for e in sent(controller, m.Group | m.Prepare | m.Train)])
     assert orders == [[m.Group], [m.Group, m.Prepare], [m.Group]]
-    controller.handle(m.TRAINER, m.Prepared(0), 0)
+    controller.handle(m.TRAINER, m.Prepared(), 0)
     assert sent(controller, m.Train)
 
 

@@ -262,7 +262,7 @@ class Controller:
         replica = self._router.replicas[name]
         if name not in self._untold or replica.pinned:
             return
-        busy = replica.running or (self._job.environment and self._rollouts.grading[name])
+        busy = replica.running or (self._job.environment and self._rollouts.grades_for(name))
         # One that read version 0 by itself only has to check it.
         if self._job.generation.interruptible or not busy or replica.version == self.version:
             self._untold.remove(name)

@@ -1,6 +1,5 @@
 """Each response goes from a generator to the reward server, and back again for another turn."""
 
-from collections import Counter
 from collections.abc import Callable
 
 from areal_hex.controller.groups import Group
@@ -11,21 +10,21 @@ from areal_hex.wire.messages import REWARD
 
 
 class Rollouts:
-    """`grading` counts the responses at the reward server, by the generator that they came from."""
-
     def __init__(
         self, router: Router, longest: int, send: Callable[[str, m.Message], None]
     ) -> None:
-        self.grading: Counter[str] = Counter()
         self._router, self._send = router, send
         self._stragglers = Stragglers(router, longest)
         self._groups: dict[int, Group] = {}
-        self._made_by: dict[tuple[int, int], str] = {}
+        self._made_by: dict[tuple[int, int], str] = {}  # of the responses at the reward server
 
     @property
     def overdue(self) -> int:
         """A reward may need the whole group, so none is due while a response of it still runs."""
         return sum(not self._groups[number].open for number, _ in self._made_by)
+
+    def grades_for(self, name: str) -> bool:
+        return name in self._made_by.values()
 
     def start(self, number: int, group: Group, name: str) -> None:
         """The router has already made room for it."""
@@ -51,7 +50,6 @@ class Rollouts:
         else:
             self._stragglers.ended(group, index, made)
             group.responses[index], self._made_by[number, index] = response, group.replica
-            self.grading[group.replica] += 1
             about = response.tokens, response.truncated, group.held_out, group.birth
             self._send(REWARD, m.Grade(number, index, group.row, *about))
         self._finish_moving(number)
@@ -59,7 +57,7 @@ class Rollouts:
     def answered(self, answer: m.Observed | m.Graded | m.GradingFailed) -> Group | None:
         """Returns the group once all its responses have been judged."""
         number, index, group = answer.group, answer.index, self._groups[answer.group]
-        self.grading[self._made_by.pop((number, index))] -= 1
+        del self._made_by[number, index]
         if isinstance(answer, m.Graded):
             group.grades[index] = answer
         elif isinstance(answer, m.GradingFailed):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from huggingface_hub import constants
 
 from areal_hex.spec.architecture import HEAD
+from areal_hex.spec.cases import PROGRAM_MB
 from areal_hex.spec.cluster import Cluster, Node, Role, Slurm
 from areal_hex.spec.job import BYTES_PER_VALUE, Job
 from areal_hex.spec.machine import cores
@@ -21,7 +22,6 @@ from areal_hex.wire.messages import CONTROLLER, REWARD, generator_name
 
 PROCESS_GB = 6
 REWARD_WORKER_GB = 0.5
-PROGRAM_MB = 1024
 CHECKPOINT_BYTES = 12  # a parameter: ranks share out a snapshot while it is written
 CHECKPOINT_FILE_GB = 2
 BATCH_BYTES_PER_TOKEN = 24  # a token and its log-probability, as received and as decoded

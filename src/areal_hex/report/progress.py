@@ -1,6 +1,7 @@
 """Follows a run until it ends: a line a step, above a live bar on a terminal."""
 
 import time
+from pathlib import Path
 
 from rich.progress import (
     BarColumn,
@@ -18,6 +19,10 @@ from areal_hex.spec.records import Launch, StepRecord
 from areal_hex.spec.run import Attempt
 
 POLL_SECONDS = 0.25
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _activity(attempt: Attempt, launch: Launch, steps: list[StepRecord], total: int) -> str:
@@ -40,8 +45,8 @@ def _activity(attempt: Attempt, launch: Launch, steps: list[StepRecord], total: 
 def follow(attempt: Attempt, quiet: bool) -> None:
     run, launch = attempt.run, attempt.launch()
     assert launch
-    total, steps, size = run.plan.job.steps, run.steps(), -1
-    evaluated = launch.time
+    total, steps, size = run.plan.job.steps, run.steps(), 0
+    evaluated, evaluations_size = launch.time, 0
     shown, checked = len(steps), time.monotonic()
     columns = (
         SpinnerColumn(),
@@ -58,14 +63,16 @@ def follow(attempt: Attempt, quiet: bool) -> None:
         while not ended:
             time.sleep(POLL_SECONDS)
             ended = attempt.outcome() is not None
-            if run.metrics_file.exists() and (grown := run.metrics_file.stat().st_size) != size:
+            if (grown := _size(run.metrics_file)) != size:
                 size, steps = grown, run.steps()
             for step in () if quiet else steps[shown:]:
                 say(f"step {step.step:>{len(str(total))}}/{total}  {describe_step(step)}", err)
             shown = len(steps)
-            for record in () if quiet else [e for e in run.evaluations() if e.time > evaluated]:
-                say(describe_evaluation(record), err)
-                evaluated = record.time
+            if not quiet and (grown := _size(run.evaluations_file)) != evaluations_size:
+                evaluations_size = grown
+                for record in [e for e in run.evaluations() if e.time > evaluated]:
+                    say(describe_evaluation(record), err)
+                    evaluated = record.time
             bar.update(task, completed=shown, description=_activity(attempt, launch, steps, total))
             if time.monotonic() - checked > LIVENESS_SECONDS[launch.launcher]:
                 record_deaths(attempt)

@@ -43,7 +43,7 @@ class ModelledTrainer:
                 case m.Group():
                     self._lengths += [response.length for response in message.responses]
                 case m.Prepare():
-                    self._occupy("train", self._prepare(), m.Prepared(0))
+                    self._occupy("train", self._prepare(), m.Prepared())
                 case m.Train():
                     self._occupy("train", self._step(), m.Trained(0, 0, 0, None, 0))
                 case m.Sync():

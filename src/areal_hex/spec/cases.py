@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+PROGRAM_MB = 1024  # of memory, unless the reward sets `memory_mb`
 STATEMENT = r"from \S+ import |import [\w.]+(?:$|,| as )|def |class \w+[(:]|@\w|\w+ = "
 # Code in a prompt runs from a statement to a fence, or to prose at the start of a line.
 CODE = re.compile(

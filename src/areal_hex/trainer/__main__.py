@@ -75,7 +75,8 @@ async def serve(context: Context) -> None:
                 logging.info("step %d: %s", version + 1, trained)
                 groups = []
             case m.Prepare(version):
-                link.send(m.Prepared(learner.prepare(groups, version)))
+                learner.prepare(groups, version)
+                link.send(m.Prepared())
             case m.Sync(version):
                 publisher.publish(version)
             case m.Save(version):

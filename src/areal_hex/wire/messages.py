@@ -127,7 +127,7 @@ class Prepare(_Message):
 
 
 class Prepared(_Message):
-    seconds: float
+    pass
 
 
 class Train(_Message):

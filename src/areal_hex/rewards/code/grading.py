@@ -16,10 +16,9 @@ from areal_hex.rewards.code.extract import program_in
 from areal_hex.rewards.code.matching import same_output
 from areal_hex.rewards.code.sandbox import Limits, SandboxError, Zygote, started, wait, zygote_with
 from areal_hex.spec.assertions import compiled, compiled_given, compiled_test
-from areal_hex.spec.cases import Asserted, Cases, Printed, Returned, cases_of
+from areal_hex.spec.cases import PROGRAM_MB, Asserted, Cases, Printed, Returned, cases_of
 from areal_hex.spec.errors import InputError
 
-MEMORY_MB = 1024
 OUTPUT_BYTES = 16 << 20
 SHOWN_CHARACTERS = 4000
 # Too slow to import for each test, and too large to fork for programs that do not want them.
@@ -109,7 +108,7 @@ def score(
     *,
     test_seconds: float = 10.0,
     total_seconds: float = 50.0,
-    memory_mb: int = MEMORY_MB,
+    memory_mb: int = PROGRAM_MB,
 ) -> float:
     """1 if the response's program passes every test within its limits; else 0."""
     limits = Limits(test_seconds, memory_mb << 20, OUTPUT_BYTES, time.monotonic() + total_seconds)
@@ -130,7 +129,7 @@ def score(
 
 
 def _run(source: str, seconds: float) -> str:
-    limits = Limits(seconds, MEMORY_MB << 20, OUTPUT_BYTES, time.monotonic() + 4 * seconds + 10)
+    limits = Limits(seconds, PROGRAM_MB << 20, OUTPUT_BYTES, time.monotonic() + 4 * seconds + 10)
     with started(_zygote_for(source), ("script", source, True), limits, None) as program:
         exceeded = wait(limits, program)
     text = program.output.decode(errors="replace")
@@ -152,7 +151,7 @@ def check_isolation() -> None:
     """Raises InputError unless a program runs here, and fails at each thing that it must not do."""
     with tempfile.NamedTemporaryFile() as file:
         try:
-            said = _run(PROBE.format(file=file.name, pid=os.getpid(), memory=MEMORY_MB), 10)
+            said = _run(PROBE.format(file=file.name, pid=os.getpid(), memory=PROGRAM_MB), 10)
         except SandboxError as error:
             said = str(error)
     if said != "confined\n":
