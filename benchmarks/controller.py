@@ -124,7 +124,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     with tempfile.TemporaryDirectory() as folder:
         plan, attempt = make_run(Path(folder), options.generators)
-        command = [sys.executable, "-m", "areal_hex.controller", attempt.path, "0"]
+        command = [sys.executable, "-m", "areal_hex.controller", attempt.path, "1", "0", ""]
         with psutil.Popen(
             command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
         ) as controller:

@@ -244,7 +244,7 @@ def test_nothing_outlives_the_processes_in_charge(victim, tmp_path, tiny_model, 
     with subprocess.Popen(
         [COMMAND, "launch", job, "--cluster", cluster, "--run-dir", run, "--json"]
     ) as command:
-        wait_until(lambda: (run / "attempts/1/controller.address").exists())
+        wait_until(lambda: (run / "attempts/1/rounds/1/controller.address").exists())
         processes = processes_of(run)
         agent = json.loads((run / "attempts/1/launch.json").read_text())["owner"]["pid"]
         os.kill(command.pid if victim == "command" else agent, signal.SIGKILL)

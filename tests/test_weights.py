@@ -293,7 +293,7 @@ def test_weights_go_only_to_and_come_only_from_the_runs_key(attempt, tmp_path, c
     assert trainer.server.server_address[0] == "127.0.0.1"
     other.path.mkdir()
     Keys.create(other)
-    shutil.copy(tmp_path / "trainer-stage-0.address", other.path)
+    shutil.copytree(attempt.round_folder, other.round_folder)
     stranger = Generator(other, "g0", seconds=0.05)
     with pytest.raises(RunError, match="closed the connection"):
         stranger.puller.pull(0)

@@ -70,7 +70,7 @@ async def serve(context: Context) -> None:
         if now - ticked >= TICK_SECONDS:
             controller.tick(time.time(), now - ticked)
             watchdog.check(controller.missing, controller.waiting_for(), now)
-            if context.attempt.stop_requested():
+            if context.attempt.stop_request() is not None:
                 controller.stop()
             ticked = now
         if now - pinged >= PING_SECONDS:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 
 import numpy as np
 
+from areal_hex.generator.draft import Draft
 from areal_hex.generator.embedded import EmbeddedEngine
 from areal_hex.generator.engine import Engine
 from areal_hex.generator.updates import Updater
@@ -14,7 +15,7 @@ from areal_hex.wire.process import Context, run_role
 
 
 def _build_engine(context: Context) -> Engine:
-    replica = context.plan.generators[context.index]
+    replica = context.generator
     device = claim_device(context, replica.pool)
     entropy = [context.job.seed, context.index, context.run.last_checkpoint().ledger.version]
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
@@ -28,6 +29,7 @@ def _build_engine(context: Context) -> Engine:
 class Replica:
     def __init__(self, context: Context, engine: Engine) -> None:
         self._context, self._engine = context, engine
+        self._limits = context.job.generation.max_new_tokens, set(context.run.info.stop_tokens)
         self._link = context.link(m.generator_name(context.index))
         self._updater = Updater(context, engine, self._link.send)
 
@@ -41,7 +43,8 @@ class Replica:
                 match await self._link.receive():
                     case m.Generate(group, prompt, deadline, begun):
                         tokens = np.frombuffer(prompt, np.int32).tolist()
-                        results = self._engine.generate(group, tokens, deadline, [*begun.values()])
+                        drafts = [Draft(response, *self._limits) for response in begun.values()]
+                        results = self._engine.generate(group, tokens, deadline, drafts)
                         for index, response in zip(begun, results, strict=True):
                             tasks.create_task(self._deliver(group, index, response))
                     case m.Recall(group):

@@ -21,7 +21,6 @@ from areal_hex.wire.messages import Response
 class EmbeddedEngine:
     def __init__(self, run: RunFolder, replica: Generator, device: torch.device, seed: int) -> None:
         plan, shapes = run.plan, run.config.tensors()
-        self._limits = plan.job.generation.max_new_tokens, set(run.info.stop_tokens)
         buffer = torch.empty(size_of(shapes), dtype=DTYPES[plan.precision])
         if device.type == "cuda":  # torch's own pinned memory comes in powers of two
             torch.cuda.check_error(
@@ -47,18 +46,18 @@ class EmbeddedEngine:
                 pass
 
     def generate(
-        self, group: int, prompt: list[int], deadline: int, begun: Sequence[Response]
+        self, group: int, prompt: list[int], deadline: int, drafts: Sequence[Draft]
     ) -> list[asyncio.Future[Response]]:
         loop = asyncio.get_running_loop()
-        results: list[asyncio.Future[Response]] = [loop.create_future() for _ in begun]
+        results: list[asyncio.Future[Response]] = [loop.create_future() for _ in drafts]
 
         def finish(result: asyncio.Future[Response], response: Response) -> None:
             loop.call_soon_threadsafe(result.set_result, response)
 
         shared = self._prompts.setdefault((group, deadline), Prompt(group, deadline, prompt))
         requests = [
-            Request(shared, Draft(b, *self._limits), functools.partial(finish, r))
-            for b, r in zip(begun, results, strict=True)
+            Request(shared, draft, functools.partial(finish, result))
+            for draft, result in zip(drafts, results, strict=True)
         ]
         self._thread.submit(self._batcher.add, requests)
         self._has_work.set()

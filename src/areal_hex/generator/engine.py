@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Sequence
 from typing import Protocol
 
+from areal_hex.generator.draft import Draft
 from areal_hex.weights.flat import FlatWeights
 from areal_hex.wire.messages import Response
 
@@ -18,10 +19,11 @@ class Engine(Protocol):
         """Work until something fails."""
 
     def generate(
-        self, group: int, prompt: list[int], deadline: int, begun: Sequence[Response]
+        self, group: int, prompt: list[int], deadline: int, drafts: Sequence[Draft]
     ) -> Sequence[Awaitable[Response]]:
         """Carry on each response, from softmax(logits / temperature) with no other filter.
 
+        A draft gets its tokens soon after they are made, since only those outlive the process.
         The earliest deadline is the first to start and the last to be evicted.
         """
 

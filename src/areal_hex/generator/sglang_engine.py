@@ -177,11 +177,9 @@ class SglangEngine:
             raise RunError(f"SGLang did not answer {path} within {seconds:g} s") from None
 
     def generate(
-        self, group: int, prompt: list[int], deadline: int, begun: Sequence[Response]
+        self, group: int, prompt: list[int], deadline: int, drafts: Sequence[Draft]
     ) -> list[Awaitable[Response]]:
         """One request a response, so that each is graded as it ends."""
-        most, stops = self._job.generation.max_new_tokens, self._run.info.stop_tokens
-        drafts = [Draft(response, most, stops) for response in begun]
         recalls = [asyncio.get_running_loop().create_future() for _ in drafts]
         self._open.setdefault(group, set()).update(recalls)
         # Requests that are prefilled in one batch share nothing, so one token goes ahead of the

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 from areal_hex.launcher import slurm
@@ -57,11 +58,12 @@ class Agent:
 
     def _start(self, process: Process, scratch: str) -> subprocess.Popen[bytes]:
         module = f"areal_hex.{MODULES[process.role]}"
+        place = self._attempt.path, self._attempt.round, process.index, uuid.uuid4().hex[:12]
         with self._attempt.run.log(process.name).open("ab") as log:
             log.write(f"--- attempt {self._attempt.path.name} on {socket.gethostname()}\n".encode())
             log.flush()
             return subprocess.Popen(
-                [*process.python, "-P", "-m", module, str(self._attempt.path), str(process.index)],
+                [*process.python, "-P", "-m", module, *map(str, place)],
                 env=environment_of(self._job, process, scratch),
                 stdin=subprocess.PIPE,  # its closing tells the child that we have died
                 stdout=log,

@@ -26,7 +26,7 @@ def _size(path: Path) -> int:
 
 
 def _activity(attempt: Attempt, launch: Launch, steps: list[StepRecord], total: int) -> str:
-    if attempt.stop_requested():
+    if attempt.stop_request() is not None:
         return "stopping"
     if steps and steps[-1].step == total:
         return "saving the model" + " and evaluating it" * bool(attempt.run.plan.job.data.eval)

@@ -86,6 +86,7 @@ class Evaluation(Section):
 
 class Checkpoint(Section):
     every_steps: int = Field(10, ge=1)
+    every_minutes: float = Field(30, gt=0)
     keep: int = Field(2, ge=1)
 
 
@@ -120,6 +121,7 @@ class Placement(Section):
 class Timeouts(Section):
     start_seconds: float = Field(7200, ge=1, le=10_000_000)
     stall_seconds: float = Field(1800, ge=1, le=1_000_000)
+    silence_seconds: float = Field(120, ge=1, le=1_000_000)
     reward_seconds: float = Field(60, gt=0, le=1_000_000)
 
 

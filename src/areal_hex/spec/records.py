@@ -179,6 +179,23 @@ class NodeRecord(Struct):
     pids: dict[str, int]
 
 
+class Event(Struct):
+    """A file in `events/`: a failure, a restart or a change of plan, with its reason."""
+
+    time: float
+    kind: str
+    text: str
+    process: str | None = None
+
+
+class Dismissal(Struct):
+    """`life` tells a process from a later one of its name. Unless `for_good`, it starts again."""
+
+    life: str
+    cause: str
+    for_good: bool = False
+
+
 class Outcome(Struct):
     """How an attempt ended. `process` is whose log explains a failure."""
 

@@ -15,8 +15,10 @@ from areal_hex.spec.model import ModelConfig, load_config, read_json
 from areal_hex.spec.plan import Plan, check_format, load_plan
 from areal_hex.spec.records import (
     CheckpointInfo,
+    Dismissal,
     Ending,
     EvaluationRecord,
+    Event,
     Launch,
     LedgerState,
     NodeRecord,
@@ -64,11 +66,19 @@ def _read_lines(path: Path, kind: Any) -> list[Any]:
         raise InputError(f"{path} is damaged: {error}") from None
 
 
-class Attempt:
-    """One `launch` or `resume`: its jobs, keys and addresses, and how it ended."""
+def _read_note(path: Path) -> str | None:
+    return path.read_text() if path.name in os.listdir(path.parent) else None
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+
+class Attempt:
+    """One `launch` or `resume`: its jobs, keys and addresses, and how it ended.
+
+    A round is one life of the controller and the trainer within it, from the last checkpoint.
+    """
+
+    def __init__(self, path: Path, round_number: int = 1) -> None:
+        self.path, self.round = path, round_number
+        self.round_folder = path / "rounds" / str(round_number)
         self.launch_file = path / "launch.json"
         self.nodes_folder = path / "nodes"
         self.timings_file = path / "timings.jsonl"
@@ -95,11 +105,33 @@ class Attempt:
         outcome = Outcome(state, time.time(), cause, process)
         write_record(self.path / "outcome.json", outcome, replace=False)
 
-    def request_stop(self) -> None:
-        (self.path / "stop").touch()
+    def request_stop(self, reason: str = "") -> None:
+        write_whole(self.path / "stop", reason.encode(), replace=False)
 
-    def stop_requested(self) -> bool:
-        return "stop" in os.listdir(self.path)
+    def stop_request(self) -> str | None:
+        return _read_note(self.path / "stop")
+
+    def request_pause(self, reason: str) -> None:
+        """The controller then saves a checkpoint and ends this round."""
+        write_whole(self.round_folder / "pause", reason.encode(), replace=False)
+
+    def pause_request(self) -> str | None:
+        return _read_note(self.round_folder / "pause")
+
+    def end_round(self, state: Ending, cause: str, process: str | None = None) -> None:
+        """`stopped` after a pause, and `failed` after a fault. Only the first call counts."""
+        outcome = Outcome(state, time.time(), cause, process)
+        write_record(self.round_folder / "outcome.json", outcome, replace=False)
+
+    def round_outcome(self) -> Outcome | None:
+        return read_record(self.round_folder / "outcome.json", Outcome)
+
+    def dismiss(self, name: str, dismissal: Dismissal) -> None:
+        """Asks the node agent to kill a generator or the reward server."""
+        write_record(self.round_folder / f"{name}.dismissed", dismissal)
+
+    def dismissal(self, name: str) -> Dismissal | None:
+        return read_record(self.round_folder / f"{name}.dismissed", Dismissal)
 
 
 class RunFolder:
@@ -153,6 +185,7 @@ class RunFolder:
         except FileExistsError:
             raise InputError(f"{self.path}: another command has just started this run") from None
         attempt.nodes_folder.mkdir()
+        attempt.round_folder.mkdir(parents=True)
         return attempt
 
     def steps(self) -> list[StepRecord]:
@@ -160,6 +193,16 @@ class RunFolder:
 
     def evaluations(self) -> list[EvaluationRecord]:
         return _read_lines(self.evaluations_file, EvaluationRecord)
+
+    def add_event(self, kind: str, text: str, process: str | None = None) -> None:
+        """A file for each, since appending from several nodes is not safe on NFS."""
+        (folder := self.path / "events").mkdir(exist_ok=True)
+        name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
+        write_record(folder / name, Event(time.time(), kind, text, process))
+
+    def events(self) -> list[Event]:
+        files = sorted((self.path / "events").glob("[!.]*.json"))
+        return [msgspec.json.decode(file.read_bytes(), type=Event) for file in files]
 
     def checkpoint(self, version: int) -> Path:
         return self.checkpoints / f"step-{version:08d}"

@@ -1,4 +1,4 @@
-"""Roles find each other through files in the attempt's folder."""
+"""Roles find each other through files in their round's folder."""
 
 import os
 import socket
@@ -35,11 +35,12 @@ def own_ip() -> str:
 
 
 def publish(attempt: Attempt, owner: str, ip: str, port: int) -> None:
-    write_record(attempt.path / f"{owner}.address", Address(socket.gethostname(), ip, port))
+    attempt.round_folder.mkdir(parents=True, exist_ok=True)
+    write_record(attempt.round_folder / f"{owner}.address", Address(socket.gethostname(), ip, port))
 
 
 def published(attempt: Attempt, owner: str) -> Address | None:
-    return read_record(attempt.path / f"{owner}.address", Address)
+    return read_record(attempt.round_folder / f"{owner}.address", Address)
 
 
 def reachable(attempt: Attempt, owner: str) -> Address | None:

@@ -1,4 +1,7 @@
-"""What every role's process does first and last: `python -m areal_hex.ROLE ATTEMPT INDEX`."""
+"""A role's start and end: `python -m areal_hex.ROLE ATTEMPT ROUND INDEX LIFE`.
+
+The node agent makes up a new LIFE for each process that it starts.
+"""
 
 import asyncio
 import logging
@@ -14,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from areal_hex.spec.errors import InputError, RunError
+from areal_hex.spec.plan import Generator
 from areal_hex.spec.run import Attempt
 from areal_hex.wire.sockets import Link
 
@@ -23,14 +27,19 @@ CAUSE_PREFIX = "error: "
 class Context:
     """A role's place in its run."""
 
-    def __init__(self, attempt: Attempt, index: int) -> None:
-        self.attempt, self.index = attempt, index
+    def __init__(self, attempt: Attempt, index: int, life: str = "") -> None:
+        self.attempt, self.index, self.life = attempt, index, life
         self.run = attempt.run
         self.plan = self.run.plan
         self.job = self.plan.job
         # Longer than the controller's own deadlines, since it can say best who is missing.
         self.start_seconds = self.job.timeouts.start_seconds + 10
         self.stall_seconds = self.job.timeouts.stall_seconds + 10
+
+    @property
+    def generator(self) -> Generator:
+        """What this process is to be, if it is a generator."""
+        return self.plan.generators[self.index]
 
     def link(self, role: str) -> Link:
         return Link(self.attempt, role, self.start_seconds, self.stall_seconds)
@@ -49,7 +58,8 @@ def run_role(serve: Callable[[Context], Awaitable[None]]) -> NoReturn:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket a response
     try:
-        context = Context(Attempt(Path(sys.argv[1])), int(sys.argv[2]))
+        path, round_number, index, life = sys.argv[1:]
+        context = Context(Attempt(Path(path), int(round_number)), int(index), life)
         # Not asyncio.run: on a failure it would wait for threads that are stuck in a collective.
         asyncio.new_event_loop().run_until_complete(serve(context))
     except Exception as error:
