@@ -338,6 +338,7 @@ def test_version_0_comes_from_the_folder_and_is_checked_later(start, attempt):
         shape=MODEL,
         trainer=SimpleNamespace(layer_ranges=layers),
         generators=[SimpleNamespace(devices=["a/0/0"])],
+        numbered={0: None},
     )
     run = SimpleNamespace(
         saved_checkpoints=lambda: start == "checkpoint",

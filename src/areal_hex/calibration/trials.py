@@ -9,7 +9,7 @@ from areal_hex.launcher.liveness import LIVENESS_SECONDS, record_deaths
 from areal_hex.planner.making import make_plan
 from areal_hex.spec.algorithm import Algorithm
 from areal_hex.spec.errors import InputError, RunError
-from areal_hex.spec.job import Job, Lengths, Placement
+from areal_hex.spec.job import Job, Lengths, Placement, Replanning
 from areal_hex.spec.plan import Plan, node_of
 from areal_hex.spec.reward import Reward
 from areal_hex.spec.run import RunFolder
@@ -113,6 +113,7 @@ def trial_plans(whole: Plan, steps: int) -> list[Plan]:
             "algorithm": Algorithm(),  # one model, and no response skipped or filtered
             "data": whole.job.data.model_copy(update={"eval": ()}),
             "precision": whole.precision,
+            "replanning": Replanning(enabled=False),
             # On a shared device the roles' overlap is part of what is measured.
             "max_staleness": min(whole.job.max_staleness, int(whole.shares_device)),
         }

@@ -20,7 +20,7 @@ KEEP_PLACEMENT = {
     "algorithm": {"clip", "clip_high", "importance_cap", "gamma", "gae_lambda", "value_clip"},
     "generation": {"temperature"},
     **dict.fromkeys(("reward", "environment", "evaluation", "steps", "seed"), True),
-    **dict.fromkeys(("optimizer", "checkpoint", "timeouts"), True),
+    **dict.fromkeys(("optimizer", "checkpoint", "replanning", "timeouts"), True),
 }
 
 

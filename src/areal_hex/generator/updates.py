@@ -26,7 +26,10 @@ class Updater:
         self._pieces = [cut(bits(staged.span(names[0], names[-1])), len(names)) for names in stages]
         self._holding = Holding(dict(enumerate(self._pieces)))
         nodes = [node_of(replica.devices[0]) for replica in plan.generators]
-        relays = [m.generator_name(index) for index in relays_of(nodes, context.index)]
+        numbers = list(plan.numbered)
+        relays = [
+            m.generator_name(numbers[n]) for n in relays_of(nodes, numbers.index(context.index))
+        ]
         # Changes are too short to time a link, so a pool's first takes a little of version 0 whole.
         self._timed = 0 if relays else min(TIMED_PIECES, len(self._pieces[0]) // TIMED_PIECES)
         self._puller = Puller(context.attempt, self._holding, relays, seconds)

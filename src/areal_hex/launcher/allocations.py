@@ -83,7 +83,7 @@ def _gpu_processes(plan: Plan) -> list[_Wanted]:
             gb = PROCESS_GB + batch_gb + on_host(stage.pool, stage.memory_gb, copies_gb)
             wanted.append(_Wanted(f"trainer-{rank}", "trainer", rank, (device,), gb))
     staged_gb = plan.shape.parameters * value_gb * (1 + changes + plan.job.generation.fp8)
-    for index, replica in enumerate(plan.generators):
+    for index, replica in plan.numbered.items():
         weights_gb = on_host(replica.pool, replica.tp * replica.memory_gb, staged_gb)
         host_gb = (1 + replica.tp) * PROCESS_GB + weights_gb
         wanted.append(_Wanted(generator_name(index), "generator", index, replica.devices, host_gb))

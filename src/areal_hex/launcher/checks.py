@@ -61,7 +61,7 @@ def _needs(plan: Plan, process: Process) -> tuple[str, list[str]]:
     match process.role:
         case "trainer":
             return ".[train]", ["torch", "megatron", "xxhash", "zstandard"]
-        case "generator" if plan.generators[process.index].engine == "sglang":
+        case "generator" if plan.numbered[process.index].engine == "sglang":
             return ".[sglang]", ["torch", "sglang", "aiohttp", "xxhash", "zstandard"]
         case "generator":
             return ".[train]", ["torch", "xxhash", "zstandard"]

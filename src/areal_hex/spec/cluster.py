@@ -99,6 +99,13 @@ class Calibration(Section):
     swap_gb_per_s: Bandwidth | None = None
 
 
+class Preemption(Section):
+    """What to expect of a node of a preemptible pool."""
+
+    every_hours: float = Field(12, ge=0.01, le=1e6)
+    back_minutes: float = Field(15, ge=0, le=1e6)
+
+
 class Pool(Section):
     gpu: NamedGpu
     nodes: int = Field(1, ge=1, le=MAX_NODES)
@@ -106,6 +113,7 @@ class Pool(Section):
     usd_per_gpu_hour: float = Field(0, ge=0, le=10_000)
     network_gb_per_s: Bandwidth = 5
     preemptible: bool = False
+    preemption: Preemption = Field(default_factory=Preemption)
     device: Annotated[Literal["cuda", "cpu"], AnyCase] = "cuda"
     engine: Annotated[Engine | None, AnyCase] = None
     slurm: Slurm = Field(default_factory=Slurm)

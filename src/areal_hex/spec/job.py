@@ -118,6 +118,11 @@ class Placement(Section):
         return self
 
 
+class Replanning(Section):
+    enabled: bool = True
+    every_minutes: float = Field(10, gt=0)
+
+
 class Timeouts(Section):
     start_seconds: float = Field(7200, ge=1, le=10_000_000)
     stall_seconds: float = Field(1800, ge=1, le=1_000_000)
@@ -142,6 +147,7 @@ class Job(Section):
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     lengths: Lengths = Field(default_factory=Lengths)
     placement: Placement = Field(default_factory=Placement)
+    replanning: Replanning = Field(default_factory=Replanning)
     timeouts: Timeouts = Field(default_factory=Timeouts)
 
     def reward_of(self, source: int, held_out: bool = False) -> Reward:

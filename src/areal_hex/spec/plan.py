@@ -80,6 +80,9 @@ class Trainer(Section):
 
 
 class Generator(Section):
+    """`number` names it, and is by default its place in the plan. A run never reuses one."""
+
+    number: int | None = Field(None, ge=0)
     pool: str
     engine: Engine
     tp: Count
@@ -141,6 +144,10 @@ class Plan(Section):
         return context_tokens(self.job, self.shape)
 
     @property
+    def numbered(self) -> dict[int, Generator]:
+        return {n if g.number is None else g.number: g for n, g in enumerate(self.generators)}
+
+    @property
     def parts(self) -> list[Stage | Generator]:
         return [*self.trainer.stages, *self.generators]
 
@@ -193,6 +200,8 @@ class Plan(Section):
                 raise ValueError(f"generation.fp8 cannot run on '{generator.pool}': {problem}")
             if generator.kv_tokens < self.context_tokens:
                 raise ValueError(f"kv_tokens is below one sequence of {self.context_tokens}")
+        if len(self.numbered) < len(self.generators):
+            raise ValueError("two generators have the same number")
         used = Counter(d for part in self.parts for d in part.devices)
         device, times = used.most_common(1)[0]
         if times > 1 and not self.shares_device:

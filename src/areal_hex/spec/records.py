@@ -87,7 +87,14 @@ class GeneratorTiming(Struct, tag="generator"):
     prefill_positions: float = 0  # summed over the tokens prefilled
 
 
-Timing = TrainerTiming | GeneratorTiming
+class StartTiming(Struct, tag="start"):
+    """A line of `timings.jsonl`: how long after the controller's start a role said Hello."""
+
+    role: str
+    seconds: float
+
+
+Timing = TrainerTiming | GeneratorTiming | StartTiming
 
 
 class GroupRecord(Struct, omit_defaults=True):

@@ -163,6 +163,19 @@ class RunFolder:
     def plan(self) -> Plan:
         return load_plan(self.plan_file)
 
+    def plans(self) -> list[Plan]:
+        """All that re-planning has replaced, oldest first, and then the one in force."""
+        return [*map(load_plan, self._earlier_plans()), load_plan(self.plan_file)]
+
+    def _earlier_plans(self) -> list[Path]:
+        return sorted((self.path / "plans").glob("[0-9]*.json"), key=lambda file: int(file.stem))
+
+    def replace_plan(self, plan: Plan) -> None:
+        (folder := self.path / "plans").mkdir(exist_ok=True)
+        write_whole(folder / f"{len(self._earlier_plans()) + 1}.json", self.plan_file.read_bytes())
+        write_whole(self.plan_file, plan.to_json().encode())
+        self.__dict__.pop("plan", None)
+
     @cached_property
     def info(self) -> RunInfo:
         return msgspec.json.decode(self.info_file.read_bytes(), type=RunInfo)

@@ -39,7 +39,7 @@ class Context:
     @property
     def generator(self) -> Generator:
         """What this process is to be, if it is a generator."""
-        return self.plan.generators[self.index]
+        return self.plan.numbered[self.index]
 
     def link(self, role: str) -> Link:
         return Link(self.attempt, role, self.start_seconds, self.stall_seconds)
