@@ -16,6 +16,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
+from areal_hex.generator.draft import Draft
 from areal_hex.generator.embedded import EmbeddedEngine
 from areal_hex.planner.making import make_plan
 from areal_hex.spec.job import Job
@@ -55,12 +56,13 @@ async def started_engine(model, prompt_tokens, most_tokens, stop_tokens, fp8=Fal
     return engine, digests, asyncio.create_task(engine.run())
 
 
-async def generate(engine, working, prompts):
+async def generate(engine, working, prompts, *limits):
+    drafts = [[Draft(NOT_BEGUN, *limits) for _ in range(RESPONSES)] for _ in prompts]
     results = asyncio.gather(
         *(
             result
             for group, prompt in enumerate(prompts)
-            for result in engine.generate(group, prompt, 0, [NOT_BEGUN] * RESPONSES)
+            for result in engine.generate(group, prompt, 0, drafts[group])
         )
     )
     done, _ = await asyncio.wait([results, working], return_when=asyncio.FIRST_COMPLETED)
@@ -73,7 +75,8 @@ async def speed(model, shape):
     engine, digests, working = await started_engine(model, prompt_tokens, most_tokens, stops)
     prompts = np.random.default_rng(0).integers(100, 20_000, (GROUPS, prompt_tokens)).tolist()
     began = time.process_time()
-    lengths = [response.length for response in await generate(engine, working, prompts)]
+    responses = await generate(engine, working, prompts, most_tokens, set(stops))
+    lengths = [response.length for response in responses]
     ended = time.process_time()
     pause = await engine.swap(1, digests)
     return {
@@ -94,9 +97,10 @@ async def gap(model, fp8):
     questions = [f"A shop has {n} pens and sells {n // 3}. How many are left?" for n in (48, 75)]
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-    engine, _, working = await started_engine(model, 128, 64, [tokenizer.eos_token_id], fp8)
+    limits = 64, [tokenizer.eos_token_id]
+    engine, _, working = await started_engine(model, 128, *limits, fp8)
     reference, gaps = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), []
-    for index, response in enumerate(await generate(engine, working, prompts)):
+    for index, response in enumerate(await generate(engine, working, prompts, *limits)):
         tokens = np.frombuffer(response.tokens, np.int32).tolist()
         inputs = torch.tensor([prompts[index // RESPONSES] + tokens[:-1]])
         with torch.no_grad():

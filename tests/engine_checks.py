@@ -14,6 +14,7 @@ import torch
 from tiny import load_reference, reference_logprobs
 
 from areal_hex.generator import decoder, fp8, sglang_engine
+from areal_hex.generator.draft import Draft
 from areal_hex.generator.embedded import EmbeddedEngine
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import RunFolder
@@ -21,6 +22,7 @@ from areal_hex.weights.flat import digest
 from areal_hex.wire.messages import NOT_BEGUN, Response
 
 PROMPTS = [[5], list(range(10, 22)), list(range(10, 17))]
+STOP_TOKENS, MOST_TOKENS = [1, 7], 90
 GROUPS = itertools.count()
 
 
@@ -77,7 +79,8 @@ def gaps(models, prompt, response, temperature):
 
 def begin(engine, prompt, begun, deadline=0):
     group = next(GROUPS)
-    return group, [*map(asyncio.ensure_future, engine.generate(group, prompt, deadline, begun))]
+    drafts = [Draft(response, MOST_TOKENS, STOP_TOKENS) for response in begun]
+    return group, [*map(asyncio.ensure_future, engine.generate(group, prompt, deadline, drafts))]
 
 
 async def first_of(tasks):
