@@ -92,7 +92,8 @@ async def train(link, controller, steps):
 
 async def measure(plan, attempt, controller, steps):
     def link(role):
-        (made := Link(attempt, role, SECONDS, SECONDS)).send(m.Hello())
+        planned = plan.generators[0].model_dump_json() * role.startswith("generator")
+        (made := Link(attempt, role, SECONDS, SECONDS)).send(m.Hello(planned))
         return made
 
     job, random = plan.job, np.random.default_rng(0)

@@ -53,6 +53,7 @@ def timings_of(plan):
     """One group, of which one response outlasts a training step and a weight update."""
     written = []
     stopwatch = Stopwatch(plan, written.append)
+    stopwatch.join(GENERATOR, plan.generators[0])
     for now, role, message in [
         (0, GENERATOR, m.Sync(0)),
         (2, GENERATOR, m.Synced(0, 0.5, 3)),

@@ -17,6 +17,7 @@ from areal_hex.controller.machine import (
     BeginCheckpoint,
     CommitCheckpoint,
     Controller,
+    Dismiss,
     End,
     Evaluated,
     Send,
@@ -42,11 +43,7 @@ class World:
 
     def restart(self):
         state, self.history = self.saved[0], list(self.saved[1])
-        replicas = {
-            name: Replica(1, self.random.randint(1, 12), lambda running: running / 100)
-            for name in self.names
-        }
-        router = Router(replicas, self.job.batch.responses_per_prompt, 30)
+        router = Router({}, self.job.batch.responses_per_prompt, 30)
         self.evaluations = [e for e in self.evaluations if e.step <= state.version]
         last = max((e.step for e in self.evaluations), default=None)
         self.controller = Controller(
@@ -57,13 +54,25 @@ class World:
             early_tokens=4,
             held_out=self.held_out and HeldOut(self.held_out, lambda row: b"", str, last),
         )
-        self.published, self.evaluated_versions, self.rewards = -1, set(), {}
+        self.published, self.evaluated_versions, self.rewards = -1, {}, {}
         self.inboxes = {role: deque() for role in (*self.names, m.TRAINER, m.REWARD)}
         self.outboxes = {role: deque([m.Hello()]) for role in self.inboxes}
         self.pace = {role: 10 ** self.random.uniform(-2, 0) for role in self.inboxes}
         self.versions = {m.TRAINER: state.version}
         self.running, self.sent, self.batch, self.ending = [], {}, [], None
-        self.saving, self.wanted = None, {}
+        self.saving, self.wanted, self.lost = None, {}, False
+
+    def kill(self, role):
+        """It starts again, and the controller may or may not have noticed by then."""
+        self.running = [r for r in self.running if r["on"] != role]
+        self.inboxes[role], self.wanted = (
+            deque(),
+            {r: v for r, v in self.wanted.items() if r != role},
+        )
+        noticed = m.Hello() not in self.outboxes[role] and self.random.random() < 0.5
+        self.outboxes[role] = deque([m.Gone()] * noticed + [m.Hello()])
+        self.versions.pop(role, None)
+        self.lost = True
 
     def step(self):
         moves = [(self.pace[role], self.read, role) for role, box in self.inboxes.items() if box]
@@ -91,7 +100,7 @@ class World:
         tokens = array("i", [len(self.sent)] * len(response["versions"])).tobytes()
         spans = [(v, len(list(run))) for v, run in itertools.groupby(response["versions"])]
         if response["id"][0] < 0:
-            self.evaluated_versions |= {*response["versions"]} - {m.OBSERVED}
+            self.evaluated_versions[response["id"]] = {*response["versions"]} - {m.OBSERVED}
         self.sent[tokens] = m.Response(tokens, tokens[::-1], spans, False, unfinished)
         self.outboxes[response["on"]].append(m.Generated(*response["id"], self.sent[tokens]))
 
@@ -99,6 +108,9 @@ class World:
         response["versions"].append(self.versions[response["on"]])
         if self.random.random() < 0.4:
             self.hand_in(response, unfinished=False)
+        else:
+            part = m.Response(bytes(4), bytes(4), [(response["versions"][-1], 1)], False, True)
+            self.outboxes[response["on"]].append(m.Pulse([(*response["id"], part)]))
 
     def swap(self, role):
         """It gets the newest weights that there are, which may be newer than it asked for."""
@@ -154,7 +166,7 @@ class World:
                         assert response == self.sent[response.tokens]
                         assert reward == self.rewards[response.tokens] and not response.unfinished
                         ages = {version - v for v, _ in response.spans if v != m.OBSERVED}
-                        assert self.job.generation.interruptible or len(ages) == 1
+                        assert self.job.generation.interruptible or self.lost or len(ages) == 1
                         assert ages <= set(range(self.job.max_staleness + 1))
                     assert len(set(group.rewards)) > 1 or not self.job.algorithm.dynamic_sampling
                 self.batch, self.versions[m.TRAINER] = [], version + 1
@@ -168,28 +180,38 @@ class World:
                 reply(m.Exported())
 
     def report(self, role):
-        self.controller.handle(role, self.outboxes[role].popleft(), len(self.sent))
+        if (message := self.outboxes[role].popleft()) == m.Hello() and role in self.names:
+            replica = Replica(1, self.random.randint(1, 12), lambda running: running / 100)
+            self.controller.join(role, replica, len(self.sent))
+        else:
+            self.controller.handle(role, message, len(self.sent))
         self.apply()
 
     def apply(self):
         for effect in self.controller.effects:
             match effect:
                 case Send(role, message):
-                    self.inboxes[role].append(message)
+                    if m.Hello() not in self.outboxes[role]:  # else it went to a life that is over
+                        self.inboxes[role].append(message)
+                case Dismiss():
+                    pass
                 case BeginCheckpoint(ledger):
                     self.unfinished = (ledger, list(self.history))
                 case CommitCheckpoint():
                     self.saved = self.unfinished
                 case Evaluated(records):
                     assert [record.data for record in records] == list(map(str, self.held_out))
-                    assert self.evaluated_versions == {records[0].step}, "one version"
+                    assert all(v == {records[0].step} for v in self.evaluated_versions.values())
                     self.evaluations.append(records[0])
-                    self.evaluated_versions = set()
+                    self.evaluated_versions = {}
                 case End(state):
                     self.ending = state
                 case _:
                     self.history.append(effect)
         self.controller.effects.clear()
+
+
+UPSETS = ["stop", "crash", m.REWARD, "generator", "generator"]
 
 
 @settings(max_examples=400)
@@ -200,7 +222,7 @@ class World:
     generators=st.integers(1, 3),
     rows=st.integers(1, 9),
     failure_rate=st.sampled_from([0, 0.1]),
-    upsets=st.lists(st.tuples(st.integers(1, 200), st.booleans()), max_size=3),
+    upsets=st.lists(st.tuples(st.integers(1, 100), st.sampled_from(UPSETS)), max_size=6),
     interruptible=st.sampled_from([True, True, False]),
     environment=st.sampled_from([None, "tools.Tool"]),
     filters=st.booleans(),
@@ -234,12 +256,15 @@ def test_no_order_of_events_breaks_a_rule(
         evaluation={"every_steps": 3, "responses_per_prompt": 3},
     )
     world = World(job, generators, rows, failure_rate, seed, held_out)
-    for moves, crash in upsets:
+    for moves, upset in upsets:
         for _ in range(moves):
             if not world.ending:
                 world.step()
-        if not crash:
-            world.controller.stop()
+        if upset not in ("stop", "crash"):
+            world.kill(m.REWARD if upset == m.REWARD else world.random.choice(world.names))
+            continue
+        if upset == "stop":
+            world.controller.stop(End("stopped"))
             world.apply()
             while not world.ending:
                 world.step()
@@ -339,7 +364,7 @@ def test_the_first_generator_with_new_weights_leaves_the_others_their_share():
 def test_new_groups_wait_an_average_step_while_the_trainer_waits_for_a_late_one(ended_by):
     job = Job(model="a/b", batch={"prompts": 1, "responses_per_prompt": 2}, max_staleness=1)
     name = m.generator_name(0)
-    router = Router({name: Replica(1, 100, lambda running: running)}, group_size=2, horizon=30)
+    router = Router({}, group_size=2, horizon=30)
     controller = Controller(job, router, lambda number: (0, 0, b""), LedgerState(), math.inf)
 
     def finish(group, now):
@@ -351,7 +376,8 @@ def test_new_groups_wait_an_average_step_while_the_trainer_waits_for_a_late_one(
     def started():
         return sum(isinstance(getattr(e, "message", 0), m.Generate) for e in controller.effects)
 
-    for role in list(controller.missing):
+    controller.join(name, Replica(1, 100, lambda running: running), 0)
+    for role in (m.REWARD, m.TRAINER):
         controller.handle(role, m.Hello(), 0)
     controller.handle(name, m.Synced(0), 0)
     for group, now in enumerate((100, 200, 220)):
@@ -378,11 +404,13 @@ def started(job, speeds, early_tokens=math.inf, held_out=None):
         m.generator_name(index): Replica(1, 100, lambda running, speed=speed: 1 / speed)
         for index, speed in enumerate(speeds)
     }
-    router = Router(replicas, job.batch.responses_per_prompt, horizon=30)
+    router = Router({}, job.batch.responses_per_prompt, horizon=30)
     controller = Controller(
         job, router, lambda n: (n, 0, b""), LedgerState(), early_tokens, held_out
     )
-    for role in sorted(controller.missing):
+    for name, replica in replicas.items():
+        controller.join(name, replica, 0)
+    for role in (m.REWARD, m.TRAINER):
         controller.handle(role, m.Hello(), 0)
     for name in replicas:
         controller.handle(name, m.Synced(0), 0)
@@ -467,7 +495,7 @@ def test_a_run_that_filters_everything_saves_and_ends_with_the_reason():
         answer(controller, group, [1, 1])
     assert not effects_of(controller, End) and sent(controller, m.Save)
     controller.handle(m.TRAINER, m.Saved(), 0)
-    ((state, cause),) = effects_of(controller, End)
+    ((state, cause, _),) = effects_of(controller, End)
     assert state == "failed" and "filtered 256 groups in a row" in cause
 
 
@@ -526,17 +554,45 @@ def test_nobody_idles_for_a_generator_that_is_slow_to_get_weights():
     assert router.assign(1, lambda version: version) == "a"
 
 
-def test_a_deadline_names_the_role_that_made_no_progress():
-    watchdog = Watchdog(Timeouts(start_seconds=50, stall_seconds=10), now=0)
-    watchdog.check({"generator-1"}, {}, now=49)
-    with pytest.raises(RunError, match="generator-1 did not start within 50 s"):
-        watchdog.check({"generator-1"}, {}, now=51)
+def test_a_lost_generators_responses_carry_on_from_the_tokens_that_it_reported():
+    job = Job(model="a/b", batch={"prompts": 1, "responses_per_prompt": 2}, max_staleness=0)
+    controller, name = started(job, [1]), m.generator_name(0)
+    for part in (tokens(3), tokens(2)):
+        controller.handle(name, m.Pulse([(0, 1, part)]), 0)
+    controller.handle(name, m.Gone(), 0)
+    assert controller.missing == {"a generator"} and not effects_of(controller, End)
+    controller.effects.clear()
+    controller.join("generator-7", Replica(1, 100), 0)
+    assert not sent(controller, m.Generate), "it has no weights yet"
+    controller.handle("generator-7", m.Synced(0), 0)
+    begun = {0: m.NOT_BEGUN, 1: tokens(5, unfinished=True)}
+    assert sent(controller, m.Generate) == [Send("generator-7", m.Generate(0, b"", 0, begun))]
 
-    owed = {"trainer": "step 3", "generator-0": "8 responses"}
-    for now in range(100, 200, 5):  # slow, but moving
+
+def test_a_checkpoint_falls_due_by_the_clock():
+    batch = {"prompts": 1, "responses_per_prompt": 2}
+    controller = started(Job(model="a/b", batch=batch, checkpoint={"every_minutes": 2}), [1])
+    answer(controller, 0, [0, 1])
+    controller.handle(m.TRAINER, m.Trained(0, 0, 0, None, 0), 119)
+    assert not sent(controller, m.Save)
+    controller.tick(120, 1)
+    assert sent(controller, m.Save) == [Send(m.TRAINER, m.Save(1))]
+
+
+def test_a_deadline_names_the_role_and_what_it_owes():
+    watchdog = Watchdog(Timeouts(start_seconds=50, stall_seconds=10, silence_seconds=6))
+    for now, late in ((100, set()), (149, set()), (151, {"a generator"})):
+        assert set(watchdog.overdue({"a generator"}, (), {}, now)) == late
+
+    owed = {"trainer": "step 3", "generator-0": "8 responses", "generator-1": "2 responses"}
+    for now in range(200, 300, 5):  # slow, but moving
         for role in owed:
-            watchdog.heard(role)
-        watchdog.check((), owed, now)
-    watchdog.heard("trainer")
-    with pytest.raises(RunError, match=r"waiting on generator-0 for 8 responses$"):
-        watchdog.check((), owed, now=210)
+            watchdog.heard(role, m.Alive())
+        assert not watchdog.overdue((), owed, owed, now)
+    watchdog.heard("trainer", m.Alive())
+    watchdog.heard("generator-0", m.Pulse())
+    assert watchdog.overdue((), owed, owed, 302) == {
+        "generator-1": "silent for 6 s (timeouts.silence_seconds)"
+    }
+    assert "no progress on 8 responses" in watchdog.overdue((), owed, owed, 306)["generator-0"]
+    assert list(watchdog.overdue((), owed, owed, 400)) == ["trainer"]

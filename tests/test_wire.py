@@ -10,7 +10,7 @@ import zmq
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import Attempt
 from areal_hex.wire import addresses
-from areal_hex.wire.messages import Grade, Hello, Sync, Synced
+from areal_hex.wire.messages import Gone, Grade, Hello, Sync, Synced
 from areal_hex.wire.sockets import Hub, Keys, Link, Order, encode
 
 HELLO = encode([1, Hello()])
@@ -81,13 +81,40 @@ def test_a_role_names_the_controller_when_it_is_missing_or_silent(attempt):
 def test_control_overtakes_tokens_and_tokens_never_overtake_control(attempt):
     async def talk():
         hub, bulk = Hub(attempt), [Grade(n, 0, 0, bytes(2**20)) for n in range(30)]
+        (link := Link(attempt, "reward", 5, 5)).send(Hello())
+        await hub.receive(5)
         for message in (Sync(0), *bulk, Sync(1), last := Grade(30, 0, 0, b"")):
-            hub.send("reward", message)  # before it has connected
-        link = Link(attempt, "reward", 5, 5)
+            hub.send("reward", message)
         await hub.receive(0.3)
         heard = [await link.receive() for _ in range(33)]
         hub.close()
         assert heard == [Sync(0), Sync(1), *bulk, last]
+
+    asyncio.run(talk())
+
+
+def test_only_a_roles_latest_life_is_heard_and_its_end_is_noticed(attempt):
+    async def talk():
+        hub, links = Hub(attempt), []
+        for life in "ab":
+            links.append(Link(attempt, "reward", 5, 5, life))
+            links[-1].send(Hello())
+            assert await hub.receive(5) == ("reward", Hello())
+        for version, link in enumerate(links):
+            link.send(Synced(version))
+        assert await hub.receive(5) == ("reward", Synced(1))
+        for socket in links[1]._sockets:
+            socket.close()
+        for _ in range(100):
+            hub.send("reward", Sync(0))
+            if heard := await hub.receive(0.05):
+                break
+        assert heard == ("reward", Gone()) and hub.drop("reward") == "b" and not hub.roles
+        hub.close()
+        with pytest.raises(RunError, match="connection to the controller has closed"):
+            for _ in range(100):
+                links[0].send(Hello())
+                await asyncio.sleep(0.05)
 
     asyncio.run(talk())
 

@@ -9,22 +9,28 @@ from areal_hex.controller.history import History
 from areal_hex.controller.machine import (
     BeginCheckpoint,
     CommitCheckpoint,
+    Dismiss,
     End,
     Evaluated,
     NextPrompt,
     Send,
     controller_for,
 )
+from areal_hex.controller.router import replica_for
 from areal_hex.controller.stopwatch import Stopwatch
 from areal_hex.controller.watchdog import Watchdog
+from areal_hex.spec.plan import Generator
 from areal_hex.spec.prompts import Prompts
+from areal_hex.spec.records import Dismissal, StartTiming
 from areal_hex.spec.run import RunFolder
-from areal_hex.wire.messages import Alive, Hello
+from areal_hex.wire.messages import Alive, Hello, Message
 from areal_hex.wire.process import Context, run_role
 from areal_hex.wire.sockets import Hub
 
 TICK_SECONDS = 0.5
-PING_SECONDS = 5
+PING_SECONDS = 2
+LONGEST_TICK_SECONDS = 5  # for any longer we were not listening, which is no fault of the others
+CAUSE_SECONDS = 1  # for the agent of a trainer that has died, which knows why
 
 
 def _prompts(run: RunFolder) -> NextPrompt:
@@ -48,40 +54,70 @@ def _held_out(run: RunFolder) -> HeldOut | None:
     )
 
 
-async def serve(context: Context) -> None:
-    run, plan, job = context.run, context.plan, context.job
-    history, hub = History(context.attempt), Hub(context.attempt)
-    stopwatch = Stopwatch(plan, history.append)
-    controller = controller_for(plan, _prompts(run), run.last_checkpoint().ledger, _held_out(run))
-    roles = set(controller.missing)
-    ticked = pinged = time.monotonic()
-    watchdog = Watchdog(job.timeouts, ticked)
+class Loop:
+    def __init__(self, context: Context) -> None:
+        self._attempt, self._plan, run = context.attempt, context.plan, context.run
+        self._history, self._hub = History(context.attempt), Hub(context.attempt)
+        self._stopwatch = Stopwatch(self._plan, self._history.append)
+        self._watchdog, self._awake = Watchdog(context.job.timeouts), 0.0
+        start = run.last_checkpoint().ledger
+        self._controller = controller_for(self._plan, _prompts(run), start, _held_out(run))
+        self._began = time.monotonic()
 
-    while True:
-        if received := await hub.receive(TICK_SECONDS):
-            role, message = received
-            if isinstance(message, Hello):
-                logging.info("%s is ready", role)
-            watchdog.heard(role)
-            stopwatch.note(role, message, time.monotonic())
-            controller.handle(role, message, time.time())
+    async def run(self) -> None:
+        ticked = pinged = time.monotonic()
+        timeouts = self._plan.job.timeouts
+        ping_seconds = min(PING_SECONDS, timeouts.silence_seconds / 4, timeouts.stall_seconds / 4)
+        while True:
+            if received := await self._hub.receive(TICK_SECONDS):
+                self._hear(*received)
+            if (now := time.monotonic()) - ticked >= TICK_SECONDS:
+                self._tick(now - ticked)
+                ticked = now
+            if self._carry_out():
+                return
+            if now - pinged >= ping_seconds:
+                for role in self._hub.roles:
+                    self._hub.send(role, Alive())
+                pinged = now
 
-        now = time.monotonic()
-        if now - ticked >= TICK_SECONDS:
-            controller.tick(time.time(), now - ticked)
-            watchdog.check(controller.missing, controller.waiting_for(), now)
-            if context.attempt.stop_request() is not None:
-                controller.stop()
-            ticked = now
-        if now - pinged >= PING_SECONDS:
-            controller.effects += [Send(role, Alive()) for role in roles - controller.missing]
-            pinged = now
+    def _hear(self, role: str, message: Message) -> None:
+        self._watchdog.heard(role, message)
+        if isinstance(message, Hello):
+            logging.info("%s is ready", role)
+            self._history.append(StartTiming(role, time.monotonic() - self._began))
+        if isinstance(message, Hello) and message.generator:
+            planned = Generator.model_validate_json(message.generator)
+            self._stopwatch.join(role, planned)
+            self._controller.join(role, replica_for(self._plan, planned), time.time())
+        else:
+            self._stopwatch.note(role, message, time.monotonic())
+            self._controller.handle(role, message, time.time())
 
-        for effect in controller.effects:
+    def _tick(self, seconds: float) -> None:
+        controller, attempt = self._controller, self._attempt
+        controller.tick(time.time(), seconds)
+        self._awake += min(seconds, LONGEST_TICK_SECONDS)
+        waits = controller.missing, self._hub.roles, controller.waiting_for()
+        for role, cause in self._watchdog.overdue(*waits, self._awake).items():
+            controller.give_up_on(role, cause)
+        if (reason := attempt.stop_request()) is not None:
+            controller.stop(End("stopped", reason or None))
+        elif reason := attempt.pause_request():
+            controller.stop(End("stopped", reason, final=False))
+
+    def _carry_out(self) -> bool:
+        """Returns whether that was the end."""
+        attempt, history = self._attempt, self._history
+        effects, self._controller.effects = self._controller.effects, []
+        for effect in effects:
             match effect:
                 case Send(role, message):
-                    hub.send(role, message)
-                    stopwatch.note(role, message, now)
+                    self._hub.send(role, message)
+                    self._stopwatch.note(role, message, time.monotonic())
+                case Dismiss(role, cause, for_good):
+                    logging.warning("%s is out: %s", role, cause)
+                    attempt.dismiss(role, Dismissal(self._hub.drop(role), cause, for_good))
                 case Evaluated(records):
                     history.add_evaluation(records)
                 case BeginCheckpoint(ledger):
@@ -89,12 +125,20 @@ async def serve(context: Context) -> None:
                 case CommitCheckpoint(version):
                     history.commit_checkpoint(version)
                     logging.info("saved step %d", version)
-                case End(state, cause):
-                    context.attempt.end(state, cause)
-                    return
+                case End(state, cause, final):
+                    if final:
+                        attempt.end(state, cause)
+                    else:
+                        time.sleep(CAUSE_SECONDS * (state == "failed"))
+                        attempt.end_round(state, cause or "")
+                    return True
                 case _:
                     history.append(effect)
-        controller.effects.clear()
+        return False
+
+
+async def serve(context: Context) -> None:
+    await Loop(context).run()
 
 
 if __name__ == "__main__":

@@ -37,14 +37,15 @@ class Evaluation:
     """A chosen generator is told of weights once more, and then pinned until the end.
 
     It may be given a newer version than it was told of, so the first to report settles which
-    version is evaluated.
+    version is evaluated. If all that hold it are lost, the groups under way run out unrecorded,
+    and the evaluation begins again.
     """
 
     def __init__(self, job: Job, router: Router, held_out: HeldOut) -> None:
         self._job, self._router, self._held_out = job, router, held_out
         self._last_step, self._size = held_out.last_step, job.evaluation.responses_per_prompt
         self._chosen: set[str] = set()
-        self._ready: list[str] = []
+        self.ready: list[str] = []
         self._verified: dict[str, int] = {}
         self._due = self._version = self._issued = self._open = 0
         self._results: defaultdict[str, list[_Result | None]] = defaultdict(list)
@@ -52,19 +53,37 @@ class Evaluation:
     def lacks(self, version: int) -> bool:
         return self._last_step != version
 
-    def begin_if_due(self, version: int) -> bool:
+    def choose(self, version: int) -> list[str]:
+        """Generators that are newly needed, for an evaluation that is due or has just begun."""
         last, every, final = self._last_step, self._job.evaluation.every_steps, self._job.steps
-        due = last is None or version // every > last // every or last < version == final
-        if self._chosen or not due:
-            return False
+        if not self._chosen:
+            due = last is None or version // every > last // every or last < version == final
+            if self._open or not due:
+                return []
+            self._due, self._issued = version, 0
+            self._results.clear()
+        elif version > self._due:
+            return []
         # The last generators pass weights on to no others. Half stay with the trainer.
-        names = [*reversed(self._router.replicas)]
+        names = sorted(self._router.replicas, key=lambda name: (len(name), name), reverse=True)
         if version < final:
             room = itertools.accumulate(self._router.replicas[n].max_running for n in names)
             enough = 1 + sum(places < len(self._held_out.rows) * self._size for places in room)
-            names = names[: max(min(enough, len(names) // 2), 1)]
-        self._chosen, self._due, self._issued = set(names), version, 0
-        return True
+            wanted = max(min(enough, len(names) // 2), 1)
+        else:
+            wanted = len(names)
+        new = [name for name in names if name not in self._chosen]
+        new = new[: max(wanted - len(self._chosen), 0)]
+        self._chosen.update(new)
+        return new
+
+    def leave(self, name: str) -> None:
+        self._verified.pop(name, None)
+        self._chosen.discard(name)
+        if name in self.ready:
+            self.ready.remove(name)
+            for other in () if self.ready else list(self._chosen):
+                self._release(other)
 
     def told(self, name: str) -> None:
         self._router.replicas[name].pinned = name in self._chosen
@@ -74,20 +93,20 @@ class Evaluation:
         self._verified[name] = version
         if not self._router.replicas[name].pinned or version < self._due:
             return
-        if self._ready and version != self._version:
+        if self.ready and version != self._version:
             self._release(name)
-        else:
+        elif name not in self.ready:
             self._version = version
-            self._ready.append(name)
+            self.ready.append(name)
 
     def awaits(self, name: str) -> bool:
-        return name not in self._ready
+        return name not in self.ready
 
     def next_groups(self) -> Iterator[tuple[int, Group, str]]:
         """Their numbers are negative, and in a queue they come after the trainer's."""
         version, rows = self._version, self._held_out.rows
-        while self._ready and self._issued < len(rows):
-            if not (name := self._router.assign_among(self._ready, self._size)):
+        while self.ready and self._issued < len(rows):
+            if not (name := self._router.assign_among(self.ready, self._size)):
                 return
             row, deadline = int(rows[self._issued]), version + self._job.max_staleness + 1
             self._issued, self._open = self._issued + 1, self._open + 1
@@ -102,14 +121,14 @@ class Evaluation:
         )
         self._results[self._held_out.file(group.row)].append(None if group.failures else result)
         self._open -= 1
-        if self._open or self._issued < len(self._held_out.rows):
+        if self._open or self._issued < len(self._held_out.rows) or not self.ready:
             return []
         records = [
             self._record(file, self._results.pop(file), now) for file in sorted(self._results)
         ]
         for name in list(self._chosen):
             self._release(name)
-        self._last_step, self._ready = self._version, []
+        self._last_step, self.ready = self._version, []
         return records
 
     def _release(self, name: str) -> None:

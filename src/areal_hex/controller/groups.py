@@ -15,8 +15,9 @@ class Group:
     deadline: int
     held_out: bool = False
     replica: str = ""
-    open: dict[int, int] = field(default_factory=dict)
-    """The responses that `replica` still works on, each with the tokens that it came with."""
+    """Empty once that generator is gone."""
+    open: dict[int, list[m.Response]] = field(default_factory=dict)
+    """The responses that `replica` works on: each as it came, and the parts reported since."""
     first_pass: dict[int, float] = field(default_factory=dict)
     destination: str | None = None
     recalled: dict[int, m.Response] = field(default_factory=dict)

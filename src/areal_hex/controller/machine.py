@@ -8,9 +8,9 @@ from areal_hex.controller.evaluation import Evaluation, HeldOut
 from areal_hex.controller.gap import GapWatch
 from areal_hex.controller.groups import Group
 from areal_hex.controller.ledger import Ledger
-from areal_hex.controller.pacer import pacer_for
+from areal_hex.controller.pacer import Pacer, needs_pacing
 from areal_hex.controller.rollouts import Rollouts
-from areal_hex.controller.router import Router, router_for
+from areal_hex.controller.router import Replica, Router, horizon_of
 from areal_hex.controller.screening import Screen, for_trainer
 from areal_hex.controller.tally import Tally
 from areal_hex.spec.errors import RunError
@@ -19,6 +19,8 @@ from areal_hex.spec.plan import Plan
 from areal_hex.spec.records import Ending, EvaluationRecord, GroupRecord, LedgerState, StepRecord
 from areal_hex.wire import messages as m
 from areal_hex.wire.messages import REWARD, TRAINER
+
+ANY_GENERATOR = "a generator"
 
 NextPrompt = Callable[[int], tuple[int, int, bytes]]
 """From a group's number to its row, its epoch and its tokens."""
@@ -41,12 +43,25 @@ class CommitCheckpoint(NamedTuple):
     version: int
 
 
+class Dismiss(NamedTuple):
+    """Nothing more is wanted from this life of a generator or the reward server."""
+
+    role: str
+    cause: str
+    for_good: bool = False
+
+
 class End(NamedTuple):
+    """Unless it is `final`, only the round ends, and another may follow."""
+
     state: Ending
     cause: str | None = None
+    final: bool = True
 
 
-Effect = Send | StepRecord | GroupRecord | Evaluated | BeginCheckpoint | CommitCheckpoint | End
+Effect = (
+    Send | StepRecord | GroupRecord | Evaluated | BeginCheckpoint | CommitCheckpoint | Dismiss | End
+)
 
 
 class Controller:
@@ -65,11 +80,11 @@ class Controller:
         held_out: HeldOut | None = None,
     ) -> None:
         self.effects: list[Effect] = []
-        self.missing = {TRAINER, REWARD, *router.replicas}
+        self.missing = {TRAINER, REWARD, ANY_GENERATOR}
         self.version = self._saved_version = start.version
         self._job, self._router, self._prompt = job, router, prompt
         self._ledger = Ledger(job.batch.prompts, job.max_staleness, job.steps, start)
-        self._pacer = pacer_for(router.replicas.values(), job.max_staleness)
+        self._pacer = Pacer(job.max_staleness)
         self._rollouts = Rollouts(router, job.generation.max_new_tokens, self._send)
         self._evaluation = held_out and Evaluation(job, router, held_out)
         self._screen, self._gap_watch = Screen(job), GapWatch()
@@ -79,16 +94,37 @@ class Controller:
         self._untold: set[str] = set()  # generators that have not heard of the newest weights
         self._trainer_task: str | None = None
         self._early_tokens, self._unprepared, self._now = early_tokens, 0, 0.0
-        self._saving = self._exported = self._ended = False
+        self._saved_at = 0.0
+        self._saving = self._exported = self._ended = self._paced = False
         self._stop: End | None = None
+
+    def join(self, name: str, replica: Replica, now: float) -> None:
+        """A generator has said Hello, perhaps in place of an earlier one of its name."""
+        self._now = now
+        if name in self._router.replicas:
+            self._forget(name, trusted=True)
+        self._rollouts.join(name, replica)
+        self.missing.discard(ANY_GENERATOR)
+        self._paced = needs_pacing(self._router.replicas.values())
+        if self._publishes:
+            self._untold.add(name)
+            self._choose_evaluators()
+        self._advance()
 
     def handle(self, role: str, message: m.Message, now: float) -> None:
         self._now = now
         match message:
-            case m.Hello() if role in self.missing:
-                self.missing.remove(role)
-                if not self.missing:
-                    self._sync_weights()
+            case m.Hello() if role == TRAINER:
+                self.missing.discard(TRAINER)
+                self._saved_at = now
+                self._sync_weights()
+            case m.Hello():
+                self.missing.discard(REWARD)
+                self._rollouts.grade_again()
+            case m.Gone():
+                return self.give_up_on(role, "its connection has closed")
+            case m.Pulse(parts):
+                return self._rollouts.reported(parts)
             case m.Synced(version):
                 self._router.replicas[role].version = version
                 if self._evaluation and message.verified:
@@ -99,7 +135,7 @@ class Controller:
                 return self._admit()
             case m.Observed() | m.Graded() | m.GradingFailed():
                 if not (group := self._rollouts.answered(message)):
-                    return None
+                    return self._rollouts.rehouse(self._fit_for)
                 self._settle(message.group, group)
             case m.Prepared():
                 self._trainer_task = None
@@ -120,21 +156,30 @@ class Controller:
             self._rollouts.move_stragglers(self.version + math.ceil(self._job.max_staleness / 2))
         self._advance()
 
-    def stop(self) -> None:
+    def stop(self, end: End) -> None:
         """End once the step under way is done and saved."""
-        self._stop = self._stop or End("stopped")
-        if self.missing:
+        if not self._stop or (end.final and not self._stop.final):
+            self._stop = end
+        if TRAINER in self.missing:
             self._end(self._stop)
         self._advance()
 
+    def give_up_on(self, role: str, cause: str) -> None:
+        """On a role that has died or hangs, or that has been missing for too long."""
+        if role == TRAINER:
+            self._end(End("failed", f"{role}: {cause}", final=False))
+        elif role in self.missing:
+            self.stop(End("failed", f"{role} {cause}"))
+        else:
+            self._dismiss(role, cause)
+            self._advance()
+
     def waiting_for(self) -> dict[str, str]:
         """Each role that owes us something, and what."""
-        if self.missing:
-            return {}
         owed = {TRAINER: f"the checkpoint of step {self._saved_version}"} if self._saving else {}
         if self._trainer_task:
             owed[TRAINER] = self._trainer_task
-        if grading := self._rollouts.overdue:
+        if REWARD not in self.missing and (grading := self._rollouts.overdue):
             owed[REWARD] = f"the rewards of {grading} responses"
         for name, replica in self._router.replicas.items():
             if replica.running:
@@ -142,7 +187,7 @@ class Controller:
             elif self._evaluation and replica.pinned:
                 if self._evaluation.awaits(name):
                     owed[name] = "the arrival of the weights to evaluate"
-            elif replica.version != self.version and not self._ending:
+            elif replica.version != self.version and self._publishes:
                 owed[name] = f"the arrival of weights version {self.version}"
         return owed
 
@@ -150,10 +195,41 @@ class Controller:
     def _ending(self) -> bool:
         return self.version >= self._job.steps or bool(self._stop)
 
+    @property
+    def _publishes(self) -> bool:
+        """Whether generators can get the present version. The last is only for evaluating."""
+        wanted = self._evaluation or self.version < self._job.steps
+        return bool(wanted) and TRAINER not in self.missing and not self._stop
+
+    def _dismiss(self, role: str, cause: str, for_good: bool = False) -> None:
+        if role == REWARD:
+            self.missing.add(REWARD)
+        elif left := self._forget(role, trusted=not for_good):
+            tokens = sum(response.length for response in left)
+            cause += f"; {len(left)} responses carry on elsewhere, from their {tokens} tokens"
+        self.effects.append(Dismiss(role, cause, for_good))
+
+    def _forget(self, name: str, trusted: bool) -> list[m.Response]:
+        left = self._rollouts.leave(name, trusted)
+        self._untold.discard(name)
+        if self._evaluation:
+            self._evaluation.leave(name)
+            self._choose_evaluators()
+        if not self._router.replicas:
+            self.missing.add(ANY_GENERATOR)
+        return left
+
+    def _fit_for(self, group: Group) -> list[str]:
+        """Weights older than a group's own could take it past its deadline."""
+        if self._evaluation and group.held_out and self._evaluation.ready:
+            return self._evaluation.ready
+        replicas = self._router.replicas.items()
+        return [n for n, r in replicas if r.version is not None and r.version >= group.birth]
+
     def _advance(self) -> None:
         if self._ended:
             return
-        if not self.missing:
+        if TRAINER not in self.missing:
             self._feed_trainer()
             if not self._trainer_task:
                 self._give_trainer_work()
@@ -164,10 +240,11 @@ class Controller:
     def _admit(self) -> None:
         if self._stop:
             return
+        self._rollouts.rehouse(self._fit_for)
         for number, group, name in self._evaluation.next_groups() if self._evaluation else ():
             self._rollouts.start(number, group, name)
         waits = not self._in_training and self._ledger.awaits_late_group()
-        holds = self._pacer and self._pacer.holds(self._now, waits)
+        holds = self._paced and self._pacer.holds(self._now, waits)
 
         def room(version: int) -> int:
             if version == self.version:
@@ -185,8 +262,7 @@ class Controller:
         if self._evaluation and group.held_out:
             if records := self._evaluation.settle(group, self._now):
                 self.effects.append(Evaluated(records))
-                if self.version >= self._job.steps and not self._stop:
-                    self._sync_generators()
+            self._choose_evaluators()
         elif self._screen.admits(group):
             self._ready[number] = group
             self._ledger.mark_ready(number)
@@ -208,11 +284,13 @@ class Controller:
             self._unprepared += sum(response.length for response in group.responses.values())
 
     def _give_trainer_work(self) -> None:
-        due = self._ending or self.version % self._job.checkpoint.every_steps == 0
+        every = self._job.checkpoint
+        due = self._ending or self.version % every.every_steps == 0
+        due |= not self._saving and self._now - self._saved_at >= 60 * every.every_minutes
         if due and self._saved_version < self.version:
             if self._saving:  # one at a time
                 return
-            self._saved_version, self._saving = self.version, True
+            self._saved_version, self._saved_at, self._saving = self.version, self._now, True
             self.effects.append(BeginCheckpoint(self._ledger.state()))
             self._send(TRAINER, m.Save(self.version))
         if self._ending and self._saving:
@@ -243,20 +321,19 @@ class Controller:
         assert self._in_training
         self.effects += self._in_training.records(trained, self._now)
         self.version, self._in_training, self._trainer_task = self.version + 1, None, None
-        if self._pacer:
-            self._pacer.stepped(self._now)
+        self._pacer.stepped(self._now)
         self._sync_weights()
 
     def _sync_weights(self) -> None:
         self._untold.clear()
-        if not self._stop and (self._evaluation or not self._ending):
+        if self._publishes:
             self._send(TRAINER, m.Sync(self.version))
-            self._sync_generators()
-
-    def _sync_generators(self) -> None:
-        evaluates = self._evaluation and self._evaluation.begin_if_due(self.version)
-        if evaluates or not self._ending:
             self._untold = set(self._router.replicas)
+            self._choose_evaluators()
+
+    def _choose_evaluators(self) -> None:
+        if self._evaluation and self._publishes:
+            self._untold.update(self._evaluation.choose(self.version))
 
     def _tell(self, name: str) -> None:
         replica = self._router.replicas[name]
@@ -271,7 +348,8 @@ class Controller:
                 self._evaluation.told(name)
 
     def _send(self, role: str, message: m.Message) -> None:
-        self.effects.append(Send(role, message))
+        if role not in self.missing:
+            self.effects.append(Send(role, message))
 
     def _end(self, end: End) -> None:
         if not self._ended:
@@ -285,4 +363,5 @@ def controller_for(
     """Early work gains nothing on a shared device, or with less than a pack for every stage."""
     packs = math.inf if plan.shares_device else sum(stage.dp for stage in plan.trainer.stages)
     early_tokens = packs * plan.trainer.pack_tokens
-    return Controller(plan.job, router_for(plan), prompt, start, early_tokens, held_out)
+    router = Router({}, plan.job.batch.responses_per_prompt, horizon_of(plan))
+    return Controller(plan.job, router, prompt, start, early_tokens, held_out)

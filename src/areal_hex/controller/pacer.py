@@ -37,6 +37,6 @@ class Pacer:
         return self._closed_until is not None
 
 
-def pacer_for(replicas: Iterable[Replica], max_staleness: int) -> Pacer | None:
+def needs_pacing(replicas: Iterable[Replica]) -> bool:
     slowdowns = (r.pass_seconds(r.max_running) / r.pass_seconds(1) for r in replicas)
-    return Pacer(max_staleness) if statistics.median(slowdowns) >= LEAST_SLOWDOWN else None
+    return statistics.median(slowdowns) >= LEAST_SLOWDOWN

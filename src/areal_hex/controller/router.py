@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from areal_hex.costs.generation import replica_cost
 from areal_hex.costs.lengths import lengths_of
 from areal_hex.spec.plan import Generator, Plan
-from areal_hex.wire.messages import generator_name
 
 # Responses end in bursts, so rates over a single step are noisy enough to unbalance the load.
 HORIZON_STEPS, SHORTEST_HORIZON_SECONDS = 8, 30
@@ -36,6 +35,17 @@ class Router:
     def __init__(self, replicas: dict[str, Replica], group_size: int, horizon: float) -> None:
         self.replicas, self.group_size, self.horizon = replicas, group_size, horizon
         self._free = dict(replicas)
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._free)
+
+    def add(self, name: str, replica: Replica) -> None:
+        self.replicas[name] = self._free[name] = replica
+
+    def remove(self, name: str) -> None:
+        del self.replicas[name]
+        self._free.pop(name, None)
 
     def pass_time(self, seconds: float) -> None:
         kept = math.exp(-seconds / self.horizon)
@@ -86,13 +96,7 @@ def horizon_of(plan: Plan) -> float:
     return max(HORIZON_STEPS * plan.predicted.step_seconds, SHORTEST_HORIZON_SECONDS)
 
 
-def router_for(plan: Plan) -> Router:
-    position = lengths_of(plan.job, plan.shape).mean_position
-
-    def replica(planned: Generator) -> Replica:
-        cost = replica_cost(plan, planned)
-        seconds = functools.cache(lambda size: float(cost.pass_seconds(size, size * position)))
-        return Replica(planned.tokens_per_s, planned.max_running, seconds)
-
-    replicas = {generator_name(index): replica(g) for index, g in enumerate(plan.generators)}
-    return Router(replicas, plan.job.batch.responses_per_prompt, horizon_of(plan))
+def replica_for(plan: Plan, planned: Generator) -> Replica:
+    position, cost = lengths_of(plan.job, plan.shape).mean_position, replica_cost(plan, planned)
+    seconds = functools.cache(lambda size: float(cost.pass_seconds(size, size * position)))
+    return Replica(planned.tokens_per_s, planned.max_running, seconds)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from areal_hex.spec.plan import Plan
+from areal_hex.spec.plan import Generator, Plan
 from areal_hex.spec.records import GeneratorTiming, Timing, TrainerTiming
 from areal_hex.wire import messages as m
 
@@ -40,12 +40,12 @@ class Stopwatch:
 
     def __init__(self, plan: Plan, write: Callable[[Timing], None]) -> None:
         self._write, self._shared = write, plan.shares_device
-        self._replicas = {
-            m.generator_name(index): _Replica(index, generator.max_running)
-            for index, generator in enumerate(plan.generators)
-        }
+        self._replicas: dict[str, _Replica] = {}
         self._requests: dict[tuple[int, int], _Request] = {}
         self._step, self._training = TrainerTiming(0, 0), False
+
+    def join(self, name: str, generator: Generator) -> None:
+        self._replicas[name] = _Replica(int(name.rpartition("-")[2]), generator.max_running)
 
     def note(self, role: str, message: m.Message, now: float) -> None:
         """Of a message to or from `role`."""

@@ -26,7 +26,10 @@ class _Pace:
 class Stragglers:
     def __init__(self, router: Router, longest: int) -> None:
         self._router, self._longest = router, longest
-        self._paces = {name: _Pace(longest, longest) for name in router.replicas}
+        self._paces: dict[str, _Pace] = {}
+
+    def join(self, name: str) -> None:
+        self._paces[name] = _Pace(self._longest, self._longest)
 
     def pass_time(self, seconds: float) -> None:
         for name, replica in self._router.replicas.items():
@@ -74,7 +77,7 @@ class Stragglers:
         for source in sorted(movable, key=token_seconds, reverse=True) if fastest else ():
             left = 0
             for number in movable[source]:
-                name, count = fastest[0][1], len(due[number].open)
+                name, count = fastest[0][1], len(due[number].open) + len(due[number].recalled)
                 if LEAST_SPEED_UP * token_seconds(name, count) >= token_seconds(source, -left):
                     break
                 due[number].destination = name

@@ -2,30 +2,43 @@
 
 from collections.abc import Collection
 
-from areal_hex.spec.errors import RunError
 from areal_hex.spec.job import Timeouts
+from areal_hex.wire import messages as m
 
 
 class Watchdog:
-    def __init__(self, timeouts: Timeouts, now: float) -> None:
-        self._timeouts, self._began = timeouts, now
-        self._quiet_since: dict[str, float] = {}
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
+        self._missing: dict[str, float] = {}
+        self._silent: dict[str, float] = {}
+        self._stalled: dict[str, float] = {}
 
-    def heard(self, role: str) -> None:
-        self._quiet_since.pop(role, None)
+    def heard(self, role: str, message: m.Message) -> None:
+        self._silent.pop(role, None)
+        if not isinstance(message, m.Pulse) or message.parts:
+            self._stalled.pop(role, None)
 
-    def check(self, missing: Collection[str], owed: dict[str, str], now: float) -> None:
+    def overdue(
+        self, missing: Collection[str], present: Collection[str], owed: dict[str, str], now: float
+    ) -> dict[str, str]:
+        """The roles to give up on, each with the reason. `owed` is what each role is yet to do."""
         start, stall = self._timeouts.start_seconds, self._timeouts.stall_seconds
-        if missing and now - self._began > start:
-            raise RunError(
-                f"{', '.join(sorted(missing))} did not start within {start:g} s "
-                "(timeouts.start_seconds)"
-            )
-        self._quiet_since = {role: self._quiet_since.get(role, now) for role in owed}
-        if any(now - since > stall for since in self._quiet_since.values()):
-            # Roles wait on each other for weights, so name all that have gone quiet.
-            quiet = [role for role, since in self._quiet_since.items() if now - since > stall / 2]
-            waits = ", and ".join(f"{role} for {owed[role]}" for role in quiet)
-            raise RunError(
-                f"no progress for {stall:g} s (timeouts.stall_seconds): waiting on {waits}"
-            )
+        self._missing = {role: self._missing.get(role, now) for role in missing}
+        self._silent = {role: self._silent.get(role, now) for role in present}
+        self._stalled = {role: self._stalled.get(role, now) for role in owed}
+        found = {}
+        for role, since in self._silent.items():
+            # The trainer answers only between its tasks.
+            key = "stall_seconds" if role == m.TRAINER else "silence_seconds"
+            if now - since > (seconds := getattr(self._timeouts, key)):
+                found[role] = f"silent for {seconds:g} s (timeouts.{key})"
+        for role, since in self._stalled.items():
+            if now - since > stall:
+                found[role] = (
+                    f"no progress on {owed[role]} for {stall:g} s (timeouts.stall_seconds)"
+                )
+        for role, since in self._missing.items():
+            if now - since > start:
+                found[role] = f"did not start within {start:g} s (timeouts.start_seconds)"
+        # The others may only be waiting for its weights.
+        return {m.TRAINER: found[m.TRAINER]} if m.TRAINER in found else found

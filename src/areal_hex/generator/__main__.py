@@ -1,6 +1,7 @@
 """One generator replica: prompts in, responses out, and new weights at any moment."""
 
 import asyncio
+import zlib
 from collections.abc import Awaitable
 
 import numpy as np
@@ -13,12 +14,14 @@ from areal_hex.weights.device import claim_device
 from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context, run_role
 
+PULSE_SECONDS = 1
+
 
 def _build_engine(context: Context) -> Engine:
     replica = context.generator
     device = claim_device(context, replica.pool)
-    entropy = [context.job.seed, context.index, context.run.last_checkpoint().ledger.version]
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    # With its life in the seed, no restart draws the numbers of the one before.
+    seed = zlib.crc32(f"{context.job.seed} {context.index} {context.life}".encode())
     if replica.engine == "embedded":
         return EmbeddedEngine(context.run, replica, device, seed)
     from areal_hex.generator.sglang_engine import SglangEngine  # its extra may not be installed
@@ -30,22 +33,25 @@ class Replica:
     def __init__(self, context: Context, engine: Engine) -> None:
         self._context, self._engine = context, engine
         self._limits = context.job.generation.max_new_tokens, set(context.run.info.stop_tokens)
+        self._drafts: dict[tuple[int, int], Draft] = {}
         self._link = context.link(m.generator_name(context.index))
         self._updater = Updater(context, engine, self._link.send)
 
     async def serve(self) -> None:
-        self._link.send(m.Hello())
+        self._link.send(m.Hello(self._context.generator.model_dump_json()))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._engine.run())
             tasks.create_task(self._updater.run())
             tasks.create_task(self._report_progress())
+            tasks.create_task(self._report_tokens())
             while True:
                 match await self._link.receive():
                     case m.Generate(group, prompt, deadline, begun):
                         tokens = np.frombuffer(prompt, np.int32).tolist()
                         drafts = [Draft(response, *self._limits) for response in begun.values()]
                         results = self._engine.generate(group, tokens, deadline, drafts)
-                        for index, response in zip(begun, results, strict=True):
+                        for index, draft, response in zip(begun, drafts, results, strict=True):
+                            self._drafts[group, index] = draft
                             tasks.create_task(self._deliver(group, index, response))
                     case m.Recall(group):
                         self._engine.recall(group)
@@ -54,6 +60,13 @@ class Replica:
 
     async def _deliver(self, group: int, index: int, response: Awaitable[m.Response]) -> None:
         self._link.send(m.Generated(group, index, await response))
+        del self._drafts[group, index]
+
+    async def _report_tokens(self) -> None:
+        while True:
+            await asyncio.sleep(min(PULSE_SECONDS, self._context.job.timeouts.silence_seconds / 4))
+            drafts = self._drafts.items()
+            self._link.send(m.Pulse([(*key, new) for key, d in drafts if (new := d.news())]))
 
     async def _report_progress(self) -> None:
         before = None

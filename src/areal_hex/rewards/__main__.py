@@ -3,7 +3,7 @@
 import asyncio
 
 from areal_hex.rewards.server import Server
-from areal_hex.wire.messages import REWARD, Grade, Hello
+from areal_hex.wire.messages import REWARD, Grade, Hello, Pulse
 from areal_hex.wire.process import Context, run_role
 
 
@@ -17,6 +17,8 @@ async def serve(context: Context) -> None:
         while True:
             if isinstance(message := await link.receive(), Grade):
                 tasks.create_task(server.answer(message))
+            else:
+                link.send(Pulse())
 
 
 if __name__ == "__main__":

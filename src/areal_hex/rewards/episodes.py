@@ -8,18 +8,15 @@ from areal_hex.rewards.calls import Call, Failure, Observation, Outcome, Turn
 from areal_hex.rewards.grader import ENVIRONMENT
 from areal_hex.rewards.pool import Lost, Pool, Worker
 
-DIVERGED = "its environment was lost with a worker, and answered differently when played again"
+DIVERGED = "its environment was lost with a process, and answered differently when played again"
 
 
 class Episode:
-    """`seen` counts the bytes of the response's tokens up to the end of its last observation."""
-
     def __init__(self, pool: Pool, call: Call) -> None:
         self._pool, self._call = pool, replace(call, code=ENVIRONMENT)
         self._history: list[tuple[Turn, Outcome]] = []
         self._worker: Worker | None = None
         self._alone = False
-        self.seen = 0
 
     @property
     def turns(self) -> int:

@@ -5,9 +5,11 @@ from array import array
 from collections.abc import Callable
 from typing import cast
 
+from msgspec.structs import replace
+
 from areal_hex.data.templates import load_tokenizer
 from areal_hex.rewards.calls import Call, Failure, Score, Turn, opens_reasoning
-from areal_hex.rewards.episodes import Episode
+from areal_hex.rewards.episodes import DIVERGED, Episode
 from areal_hex.rewards.grader import ENVIRONMENT, Grader, Member, setup_of
 from areal_hex.rewards.observations import Observations
 from areal_hex.spec.job import Job
@@ -40,34 +42,56 @@ class Server:
             self._prompts[request.held_out].source(request.row), request.held_out
         )
         size = (job.evaluation if request.held_out else job.batch).responses_per_prompt
-        member, turn = Member(*key, size), Turn(request.tokens, truncated=request.truncated)
-        turn.reasoning = opens_reasoning(self._prompts[request.held_out].text(request.row))
+        member, turn = Member(*key, size), self._turn(request, 0, len(request.tokens) // 4, 1)
         call = Call(0, request.row, [turn], request.held_out, key, request.step)
         if not job.environment:
             return self._report(request, await self._grader.grade(reward, call, member))
 
         episode = self._episodes.pop(key, None) or Episode(self._grader.pools[ENVIRONMENT], call)
-        turn.tokens, turn.number = request.tokens[episode.seen :], episode.turns + 1
-        if episode.seen:
-            before = array("i", request.tokens[: episode.seen])
-            turn.reasoning = opens_reasoning(self._observations.ending(before))
-        outcome = await episode.step(turn)
+        turn, outcome = await self._play(request, episode)
         if isinstance(outcome, Failure):
             self._report(request, Failure(outcome.kind, f"environment: {outcome.reason}"))
             await self._grader.go_without(reward, call, member)
-        elif observed := self._observed(request, turn, outcome.text):
-            episode.seen, self._episodes[key] = len(request.tokens) + len(observed), episode
-            return self._send(Observed(*key, observed))
+        elif outcome:
+            self._episodes[key] = episode
+            return self._send(Observed(*key, outcome))
         else:
+            call = replace(call, turns=[turn])
             self._report(request, await self._grader.grade(reward, call, member, episode.run))
         return await episode.close()
 
-    def _observed(self, request: Grade, turn: Turn, text: str | None) -> bytes | None:
+    def _turn(self, request: Grade, start: int, end: int, number: int) -> Turn:
+        if start:
+            before = self._observations.ending(array("i", request.tokens[: 4 * start]))
+        else:
+            before = self._prompts[request.held_out].text(request.row)
+        truncated = request.truncated and 4 * end == len(request.tokens)
+        return Turn(
+            request.tokens[4 * start : 4 * end], truncated, number, None, opens_reasoning(before)
+        )
+
+    async def _play(self, request: Grade, episode: Episode) -> tuple[Turn, Failure | bytes | None]:
+        """Every turn that the episode has yet to see: the last, or all if the server is new."""
+        length = len(request.tokens) // 4
+        while True:
+            done = episode.turns
+            start = request.observed[done - 1][1] if done else 0
+            end, after = (*request.observed, (length, length))[done]
+            outcome = await episode.step(turn := self._turn(request, start, end, done + 1))
+            if isinstance(outcome, Failure):
+                return turn, outcome
+            observed = self._observed(request, end, turn, outcome.text)
+            if end == length:
+                return turn, observed
+            if observed != request.tokens[4 * end : 4 * after]:
+                return turn, Failure("crash", DIVERGED)
+
+    def _observed(self, request: Grade, end: int, turn: Turn, text: str | None) -> bytes | None:
         """None if the episode is over."""
         assert self._job.environment
         if text is None or turn.truncated or turn.number >= self._job.environment.max_turns:
             return None
-        response = array("i", request.tokens)
+        response = array("i", request.tokens[: 4 * end])
         prompt = None
         if not self._job.data.chat_template:
             prompt = array("i", self._prompts[request.held_out].tokens(request.row)).tolist()

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from areal_hex.controller.machine import Send, controller_for
-from areal_hex.controller.router import horizon_of
+from areal_hex.controller.router import horizon_of, replica_for
 from areal_hex.costs.lengths import lengths_of
 from areal_hex.simulator.clock import Clock
 from areal_hex.simulator.generator import ModelledGenerator, final_length
@@ -37,7 +37,8 @@ class World:
             1,
             job.batch.responses_per_prompt,
         )
-        report = {role: functools.partial(self._hear, role) for role in self._controller.missing}
+        roles = m.TRAINER, m.REWARD, *map(m.generator_name, range(len(plan.generators)))
+        report = {role: functools.partial(self._hear, role) for role in roles}
         self._generators = {
             name: ModelledGenerator(plan, replica, clock, report[name], self.tally)
             for index, replica in enumerate(plan.generators)
@@ -47,7 +48,9 @@ class World:
             plan, list(self._generators.values()), clock, report[m.TRAINER], self.tally
         )
         self._graders = ModelledGraders(plan, clock, report[m.REWARD], self.tally)
-        for role in report:
+        for name, planned in zip(self._generators, plan.generators, strict=True):
+            self._controller.join(name, replica_for(plan, planned), clock.now)
+        for role in (m.REWARD, m.TRAINER):
             self._hear(role, m.Hello())
         self._tick()
 

@@ -68,6 +68,8 @@ async def serve(context: Context) -> None:
     publisher = Publisher(context, learner)
     while True:
         match message := await reporter.receive():
+            case m.Alive():
+                link.send(m.Pulse())
             case m.Group():
                 groups.append(message)
             case m.Train(version):

@@ -86,6 +86,7 @@ class Puller:
                 try:
                     self._drain(deque(stale), version)
                 except OSError as error:
+                    self._addresses.clear()  # one that starts again has a new port
                     if self._sources[0] != TRAINER:
                         logging.warning("going round %s: %s", self._sources.pop(0), error)
                     else:

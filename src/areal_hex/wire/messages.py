@@ -1,5 +1,7 @@
 """Everything that roles say to each other. Tokens are int32 buffers, log-probabilities float32."""
 
+import itertools
+
 from msgspec import Struct
 
 from areal_hex.spec.records import GradingFault
@@ -36,9 +38,21 @@ class Response(Struct):
 
     def after(self, observed: bytes) -> "Response":
         """With the environment's reply, ready for the next turn."""
-        spans = [*self.spans, (OBSERVED, len(observed) // 4)]
-        logprobs = self.logprobs + bytes(len(observed))
-        return Response(self.tokens + observed, logprobs, spans, truncated=False, unfinished=True)
+        spans = [(OBSERVED, len(observed) // 4)]
+        return joined([self, Response(observed, bytes(len(observed)), spans, truncated=False)])
+
+
+def joined(parts: list[Response]) -> Response:
+    """An unfinished response from its parts, in order."""
+    every = (span for part in parts for span in part.spans)
+    runs = itertools.groupby(every, key=lambda span: span[0])
+    return Response(
+        b"".join(part.tokens for part in parts),
+        b"".join(part.logprobs for part in parts),
+        [(version, sum(count for _, count in run)) for version, run in runs],
+        truncated=False,
+        unfinished=True,
+    )
 
 
 NOT_BEGUN = Response(b"", b"", [], truncated=False, unfinished=True)
@@ -49,7 +63,19 @@ class _Message(Struct, tag=True):
 
 
 class Hello(_Message):
-    """A role is ready for work."""
+    """A role is ready for work, and knows of none from before. A generator adds its plan's JSON."""
+
+    generator: str = ""
+
+
+class Gone(_Message):
+    """The controller's own socket says so, once a role's connection has closed."""
+
+
+class Pulse(_Message):
+    """A role is there, at work or not. A generator adds its new tokens, by group and index."""
+
+    parts: list[tuple[int, int, Response]] = []
 
 
 class Alive(_Message):
@@ -87,6 +113,7 @@ class Grade(_Message):
     truncated: bool = False
     held_out: bool = False
     step: int = 0  # how many are done
+    observed: list[tuple[int, int]] = []  # where each observation starts and ends, in tokens
 
 
 class Observed(_Message):
@@ -178,7 +205,7 @@ class Exported(_Message):
 
 
 Message = (
-    Hello | Alive
+    Hello | Gone | Pulse | Alive
     | Generate | Recall | Generated
     | Grade | Observed | Graded | GradingFailed
     | Group | Prepare | Prepared | Train | Trained
@@ -188,4 +215,4 @@ Message = (
 )  # fmt: skip
 
 # Tokens, and the orders that must stay behind them.
-BulkMessage = Generate | Recall | Generated | Grade | Group | Prepare | Train
+BulkMessage = Pulse | Generate | Recall | Generated | Grade | Group | Prepare | Train

@@ -19,9 +19,10 @@ from typing import NoReturn
 from areal_hex.spec.errors import InputError, RunError
 from areal_hex.spec.plan import Generator
 from areal_hex.spec.run import Attempt
-from areal_hex.wire.sockets import Link
+from areal_hex.wire.sockets import CutOffError, Link
 
 CAUSE_PREFIX = "error: "
+CUT_OFF_SECONDS = 5
 
 
 class Context:
@@ -42,7 +43,7 @@ class Context:
         return self.plan.numbered[self.index]
 
     def link(self, role: str) -> Link:
-        return Link(self.attempt, role, self.start_seconds, self.stall_seconds)
+        return Link(self.attempt, role, self.start_seconds, self.stall_seconds, self.life)
 
 
 def _die_with_agent() -> None:
@@ -65,6 +66,8 @@ def run_role(serve: Callable[[Context], Awaitable[None]]) -> NoReturn:
     except Exception as error:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
+        if isinstance(error, CutOffError):
+            time.sleep(CUT_OFF_SECONDS)  # if the controller has ended, the agent now ends us
         cause = str(error).strip().partition("\n")[0]
         if not isinstance(error, RunError | InputError):
             traceback.print_exception(error)

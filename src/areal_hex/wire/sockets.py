@@ -1,7 +1,8 @@
 """The controller's socket and each role's link to it, encrypted and keyed with CURVE.
 
 A link has two lanes, each a connection of its own. A control message may overtake tokens, and never
-the other way round.
+the other way round. A broken connection is never made again, since messages could be missing from
+it: the role starts a new life instead.
 """
 
 import functools
@@ -19,7 +20,7 @@ from zmq.auth.thread import ThreadAuthenticator
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import Attempt, write_record
 from areal_hex.wire import addresses
-from areal_hex.wire.messages import CONTROLLER, BulkMessage, Message
+from areal_hex.wire.messages import CONTROLLER, BulkMessage, Gone, Hello, Message
 
 MAX_MESSAGE_BYTES = 2**30
 MOST_CONNECTING = 4096
@@ -108,69 +109,110 @@ async def _readable(sockets: list[Any], deadline: float) -> int | None:
             return None
 
 
+class _Life:
+    """One process of a role. What is sent on a lane that has yet to connect waits for it."""
+
+    def __init__(self) -> None:
+        self.order, self.over = Order(), False
+        self.unsent: dict[int, list[bytes]] = {lane: [] for lane in LANES}
+
+
 class Hub:
-    """The controller's end. What it sends to a role that has not connected yet waits for it."""
+    """The controller's end. It talks to a role's latest life to have said Hello, and no other."""
 
     def __init__(self, attempt: Attempt) -> None:
         keys, self._context = Keys.read(attempt), zmq.Context(len(LANES))
         self._guard = ThreadAuthenticator(self._context)
         self._guard.start()
         self._guard.configure_curve_callback(credentials_provider=keys)
-        self._orders: defaultdict[str, Order] = defaultdict(Order)
-        self._inbox: deque[tuple[str, Message]] = deque()
-        self._connected: set[tuple[str, int]] = set()
-        self._unsent: defaultdict[tuple[str, int], list[bytes]] = defaultdict(list)
+        self._lives: defaultdict[bytes, _Life] = defaultdict(_Life)
+        self._present: dict[str, bytes] = {}
+        self._inbox: deque[tuple[bytes, Message]] = deque()
         self._sockets = [_socket(self._context, zmq.ROUTER, lane) for lane in LANES]
         ip = addresses.own_ip()
         for socket, owner in zip(self._sockets, LANES.values(), strict=True):
             socket.curve_server = True
             socket.curve_secretkey = keys.hub_secret
-            socket.router_handover = True
+            socket.router_mandatory = True  # a send to a closed connection fails
             socket.backlog = MOST_CONNECTING
             socket.bind(f"tcp://{ip}:*")
             port = int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
             addresses.publish(attempt, owner, ip, port)
 
-    def send(self, role: str, message: Message) -> None:
-        lane, body = self._orders[role].frame(message)
-        self._unsent[role, lane].append(body)
-        self._flush(role, lane)
+    @property
+    def roles(self) -> list[str]:
+        return list(self._present)
 
-    def _flush(self, role: str, lane: int) -> None:
-        for body in self._unsent.pop((role, lane), ()) if (role, lane) in self._connected else ():
-            self._sockets[lane].send_multipart([role.encode(), body], copy=False).result()
+    def send(self, role: str, message: Message) -> None:
+        if peer := self._present.get(role):
+            life = self._lives[peer]
+            lane, body = life.order.frame(message)
+            if lane in life.unsent:
+                life.unsent[lane].append(body)
+            else:
+                self._write(peer, lane, body)
+
+    def _write(self, peer: bytes, lane: int, body: bytes) -> None:
+        try:
+            self._sockets[lane].send_multipart([peer, body], zmq.NOBLOCK, copy=False).result()
+        except zmq.ZMQError:
+            self._inbox.append((peer, Gone()))
+
+    def drop(self, role: str) -> str:
+        """Hear no more of its present life, and return that."""
+        if peer := self._present.pop(role, b""):
+            self._lives[peer] = _Life()
+            self._lives[peer].over = True
+        return peer.partition(b"/")[2].decode()
 
     async def receive(self, seconds: float) -> tuple[str, Message] | None:
         deadline = time.monotonic() + seconds
-        while not self._inbox:
-            if (lane := await _readable(self._sockets, deadline)) is None:
-                return None
+        while self._inbox or await self._read(deadline):
+            peer, message = self._inbox.popleft()
+            role = peer.partition(b"/")[0].decode(errors="replace")
+            if isinstance(message, Hello) and not self._lives[peer].over:
+                self.drop(role)
+                self._present[role] = peer
+            if self._present.get(role) == peer:
+                return role, message
+        return None
+
+    async def _read(self, deadline: float) -> bool:
+        while not self._inbox and (lane := await _readable(self._sockets, deadline)) is not None:
             try:
-                name, body = await self._sockets[lane].recv_multipart()
-                role = name.decode()
-                self._inbox += [(role, new) for new in self._orders[role].arrived(lane, body)]
-            except ValueError as error:
+                peer, body = await self._sockets[lane].recv_multipart()
+                if not (life := self._lives[peer]).over:
+                    self._inbox += [(peer, new) for new in life.order.arrived(lane, body)]
+            except (ValueError, RecursionError) as error:
                 logging.warning("refused a malformed message: %s", error)
-                return None
-            self._connected.add((role, lane))
-            self._flush(role, lane)
-        return self._inbox.popleft()
+                break
+            for waiting in life.unsent.pop(lane, ()):
+                self._write(peer, lane, waiting)
+            if time.monotonic() > deadline:
+                break
+        return bool(self._inbox)
 
     def close(self) -> None:
         self._guard.stop()
         self._context.destroy()
 
 
+class CutOffError(RunError):
+    pass
+
+
 class Link:
     """A role's end."""
 
-    def __init__(self, attempt: Attempt, role: str, start_seconds: float, silence: float) -> None:
+    def __init__(
+        self, attempt: Attempt, role: str, start_seconds: float, silence: float, life: str = ""
+    ) -> None:
         keys, self._silence = Keys.read(attempt), silence
         self._order, self._inbox = Order(), deque[Message]()
         self._sockets = [_socket(_role_context(), zmq.DEALER, lane) for lane in LANES]
         for socket, owner in zip(self._sockets, LANES.values(), strict=True):
             address = addresses.find(attempt, owner, start_seconds)
-            socket.routing_id = role.encode()
+            socket.routing_id, socket.reconnect_ivl = f"{role}/{life}".encode(), -1
             socket.curve_serverkey = keys.hub_public
             socket.curve_publickey = keys.role_public
             socket.curve_secretkey = keys.role_secret
@@ -179,7 +221,10 @@ class Link:
 
     def send(self, message: Message) -> None:
         lane, body = self._order.frame(message)
-        self._sockets[lane].send(body, copy=False).result()
+        try:
+            self._sockets[lane].send(body, zmq.NOBLOCK, copy=False).result()
+        except zmq.Again:
+            raise CutOffError("the connection to the controller has closed") from None
 
     async def receive(self) -> Message:
         deadline = time.monotonic() + self._silence
