@@ -516,7 +516,9 @@ def test_a_turn_is_reasoning_only_if_its_own_opening_says_so(role, reward, lette
         server = Server(make_job(given, tmp_path / "job.yaml"), run, 1, answers.append)
         await server.ready()
         await server.answer(Grade(0, 0, 0, first := packed(letters[0], "</think>run<|end|>")))
-        await server.answer(Grade(0, 0, 0, first + answers[0].tokens + packed(letters[0], "4")))
+        before = first + answers[0].tokens
+        observed = [(len(first) // 4, len(before) // 4)]
+        await server.answer(Grade(0, 0, 0, before + packed(letters[0], "4"), observed=observed))
         await server.close()
 
     asyncio.run(main())
@@ -541,15 +543,21 @@ def test_episodes(letters, tmp_path):
         write_prompts(folder, [(ROW, Rendered("A", False, 1))], letters[0])
 
     async def play(server, group, index, *turns):
-        tokens, answers[group, index] = b"", None
+        tokens, observed, answers[group, index] = b"", [], None
         for turn in turns:
+            if turn == "forget":  # as a new server would have
+                del server._episodes[group, index]
+                continue
             if isinstance(turn, asyncio.Barrier):
                 await turn.wait()
                 continue
             tokens += packed(letters[0], turn + "<|end|>" * (turn != "cut"))
-            await server.answer(Grade(group, index, 0, tokens, turn == "cut", group < 0))
+            await server.answer(
+                Grade(group, index, 0, tokens, turn == "cut", group < 0, 0, observed)
+            )
             if not isinstance(answer := answers[group, index], Observed):
                 return answer
+            observed.append((len(tokens) // 4, len(tokens + answer.tokens) // 4))
             tokens += answer.tokens
         return letters[0].decode(array("i", tokens).tolist(), False)
 
@@ -570,6 +578,12 @@ def test_episodes(letters, tmp_path):
         ]  # fmt: skip
         closed = {path.name for path in tmp_path.glob("closed-*")}
         assert closed == {f"closed-{last}" for last in ("stop", "c", "long", "cut")}
+
+        again, unlike = await asyncio.gather(
+            play(server, -2, 0, "a", "b", "forget", "c"),
+            play(server, -2, 1, "clock", "forget", "stop"),
+        )
+        assert again.reward == 3 and "answered differently" in unlike.reason
 
         pause = asyncio.Barrier(3)
         others = asyncio.gather(

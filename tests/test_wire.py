@@ -7,10 +7,11 @@ import stat
 import pytest
 import zmq
 
+from areal_hex.generator.draft import Draft
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import Attempt
 from areal_hex.wire import addresses
-from areal_hex.wire.messages import Gone, Grade, Hello, Sync, Synced
+from areal_hex.wire.messages import NOT_BEGUN, Gone, Grade, Hello, Sync, Synced, joined
 from areal_hex.wire.sockets import Hub, Keys, Link, Order, encode
 
 HELLO = encode([1, Hello()])
@@ -124,3 +125,15 @@ def test_tokens_that_arrive_before_an_earlier_control_message_wait_for_it():
     control, bulk = sender.frame(Sync(1)), sender.frame(grade := Grade(0, 0, 0, b""))
     assert list(receiver.arrived(*bulk)) == []
     assert list(receiver.arrived(*control)) == [Sync(1), grade]
+
+
+def test_what_a_draft_reports_adds_up_to_all_but_its_end():
+    draft = Draft(begun := NOT_BEGUN.after(bytes(8)), most_tokens=99, stop_tokens={1})
+    parts = [begun]
+    for chunks in ([(0, 2)], [(0, 1), (1, 2), (3, 1)], [(3, 2)]):
+        for version, count in chunks:
+            draft.extend([version + 5] * count, [-version] * count, version)
+        parts.append(draft.news())
+        assert joined(parts) == draft.response(recalled=True) and draft.news() is None
+    draft.extend([7, 1], [0, 0], 3)
+    assert draft.news() is None, "one that has ended cannot carry on elsewhere"

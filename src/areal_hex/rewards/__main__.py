@@ -3,14 +3,19 @@
 import asyncio
 
 from areal_hex.rewards.server import Server
+from areal_hex.spec.run import read_record, write_record
 from areal_hex.wire.messages import REWARD, Grade, Hello, Pulse
 from areal_hex.wire.process import Context, run_role
 
 
 async def serve(context: Context) -> None:
     workers = context.plan.cluster.services.reward_workers
-    server = Server(context.job, context.run, workers, lambda message: link.send(message))
+    # A restart must not pick up what the user has since edited for the next experiment.
+    kept = context.attempt.path / "reward-sources.json"
+    sources = read_record(kept, dict[str, bytes])
+    server = Server(context.job, context.run, workers, lambda message: link.send(message), sources)
     await server.ready()
+    write_record(kept, server.sources, mode=0o600, replace=False)
     link = context.link(REWARD)
     link.send(Hello())
     async with asyncio.TaskGroup() as tasks:

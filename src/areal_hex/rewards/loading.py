@@ -62,7 +62,7 @@ def _run_file(file: str) -> ModuleType:
 
 
 def import_module(place: str) -> ModuleType:
-    if place.startswith("/") and not Path(place).is_file():
+    if place.startswith("/") and place not in SOURCES and not Path(place).is_file():
         raise InputError(f"{place}: no such file")
     try:
         return _run_file(place) if place.startswith("/") else importlib.import_module(place)

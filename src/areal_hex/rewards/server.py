@@ -20,11 +20,19 @@ from areal_hex.wire.messages import Grade, Graded, GradingFailed, Message, Obser
 
 
 class Server:
+    """`sources` holds the user's files as they were first read, and gains those read here."""
+
     def __init__(
-        self, job: Job, run: RunFolder, workers: int, send: Callable[[Message], None]
+        self,
+        job: Job,
+        run: RunFolder,
+        workers: int,
+        send: Callable[[Message], None],
+        sources: dict[str, bytes] | None = None,
     ) -> None:
         self._job, self._run, self._send = job, run, send
         setup, folders = setup_of(job), [run.data, run.eval_data]
+        self.sources = setup.sources = sources or {}
         setup.model, setup.rows = str(run.model), [str(f) for f in folders if f.is_dir()]
         self._prompts = [Prompts(folder) for folder in folders if folder.is_dir()]
         self._grader = Grader(job.rewards, setup, workers)
