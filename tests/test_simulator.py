@@ -9,10 +9,12 @@ from areal_hex.controller import router
 from areal_hex.costs.generation import DecodeCost
 from areal_hex.simulator import generator, workers
 from areal_hex.simulator.steady import simulate
+from areal_hex.simulator.world import World
 from areal_hex.spec.cluster import Cluster
 from areal_hex.spec.job import Job
 from areal_hex.spec.model import KNOWN_SHAPES, load_shape
 from areal_hex.spec.plan import Plan, Predicted
+from areal_hex.spec.records import GeneratorTiming, StepRecord
 
 MODEL = next(iter(KNOWN_SHAPES))
 RESPONSES, LENGTH, PROMPT = 8, 100, 10
@@ -147,3 +149,18 @@ def test_the_command_repeats_for_a_seed_and_refuses_too_much(tmp_path):
     speed = cli_json("simulate", path, "--steps", 5, "--seed", 3)["tokens_per_s"]
     assert speed == simulate(plan, 5, 3).tokens_per_s != simulate(plan, 5, 4).tokens_per_s
     assert "--steps 100000" in cli("simulate", path, "--steps", 10**9, expect=2).stderr
+
+
+def test_a_killed_generator_loses_its_last_pass_and_a_new_one_takes_its_place(costs):
+    costs(train=1)
+    world = World(plan := make(0, slots=(4, 4)), seed=0, timed=True)
+    world.run_for(60.5)
+    world.kill("generator-1")
+    assert (world.tally["lost"], world.tally["under way"]) == (4, 4 * 60)
+    world.start_generator(7, plan.generators[0], after_seconds=9.5)
+    for _ in range(3):
+        world.train_step()
+    steps = [record for record in world.records if isinstance(record, StepRecord)]
+    assert [step.time for step in steps] == pytest.approx([112, 213, 314])
+    assert {step.response_tokens for step in steps} == {RESPONSES * LENGTH}
+    assert {r.replica for r in world.records if isinstance(r, GeneratorTiming)} == {0, 7}

@@ -14,8 +14,6 @@ from areal_hex.weights.device import claim_device
 from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context, run_role
 
-PULSE_SECONDS = 1
-
 
 def _build_engine(context: Context) -> Engine:
     replica = context.generator
@@ -64,7 +62,9 @@ class Replica:
 
     async def _report_tokens(self) -> None:
         while True:
-            await asyncio.sleep(min(PULSE_SECONDS, self._context.job.timeouts.silence_seconds / 4))
+            await asyncio.sleep(
+                min(m.PULSE_SECONDS, self._context.job.timeouts.silence_seconds / 4)
+            )
             drafts = self._drafts.items()
             self._link.send(m.Pulse([(*key, new) for key, d in drafts if (new := d.news())]))
 

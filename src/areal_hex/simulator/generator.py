@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Callable
@@ -36,6 +37,7 @@ class _Request:
     group: int
     index: int
     length: int
+    begun: m.Response
     spans: list[tuple[int, int]] = field(default_factory=list)
     made: int = 0
     """Tokens that it had when it last joined the batch."""
@@ -56,7 +58,7 @@ class ModelledGenerator:
         report: Callable[[m.Message], None],
         tally: dict[str, float],
     ) -> None:
-        self._cost = replica_cost(plan, replica)
+        self._cost, self.pool = replica_cost(plan, replica), replica.pool
         self._bare_pass = functools.cache(lambda size: float(self._cost.pass_seconds(size, 0)))
         self._replica, self._clock, self._report, self._tally = replica, clock, report, tally
         self._longest = plan.job.generation.max_new_tokens
@@ -79,14 +81,37 @@ class ModelledGenerator:
 
     def generate(self, order: m.Generate, lengths: dict[int, int]) -> None:
         for index, length in lengths.items():
-            request = _Request(order.deadline, order.group, index, length)
-            request.spans, request.made = list(order.begun[index].spans), order.begun[index].length
+            request = _Request(order.deadline, order.group, index, length, order.begun[index])
+            request.spans, request.made = list(request.begun.spans), request.begun.length
             self._queue(request)
         self._interrupt()
 
     def recall(self, group: int) -> None:
         self._recalled.add(group)
         self._interrupt()
+
+    def die(self, unreported_seconds: float) -> None:
+        """Its reports come as one, which lacks the tokens of its last moments."""
+        running, decoded = self._running, self._now() - self._start - self._lead
+        passes = bisect.bisect_left(range(self._planned), decoded, key=self._seconds)
+        lost = math.ceil(unreported_seconds / self._seconds(1)) if running else 0
+        self._passes += max(passes - 1, 0)
+        parts: list[tuple[int, int, m.Response]] = []
+        for request in (*running, *self._waiting):
+            unreported = 0
+            if len(parts) < len(running):
+                unreported = min(lost, self._leave(request).made - request.begun.length)
+            self._tally["lost"] += unreported
+            self._tally["under way"] += request.made
+            versions = [version for version, count in request.spans for _ in range(count)]
+            new = versions[request.begun.length : request.made - unreported]
+            spans = [(version, len(list(run))) for version, run in itertools.groupby(new)]
+            room = bytes(4 * request.length - len(request.begun.logprobs))
+            part = m.Response(bytes(4 * len(new)), room, spans, False, True)
+            parts.append((request.group, request.index, part))
+        self._report(m.Pulse(parts))
+        self._activity = "awake"  # and never asleep again, so nothing wakes it
+        self._alarm += 1
 
     def _queue(self, request: _Request) -> None:
         bisect.insort(self._waiting, request, key=_DEADLINE)
@@ -160,7 +185,7 @@ class ModelledGenerator:
             self._hand_in_recalled()
         if ended == "swap":
             self._fetching = False
-            self._report(m.Synced(self._version))
+            self._report(m.Synced(self._version, self._cost.swap_seconds))
             self._fetch()
 
         self._start, self._planned = self._now(), 0

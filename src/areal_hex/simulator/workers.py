@@ -2,13 +2,13 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 
 from areal_hex.costs.lengths import filtered_share
 from areal_hex.costs.steps import TrainerCost
 from areal_hex.simulator.clock import Clock
 from areal_hex.simulator.generator import ModelledGenerator
-from areal_hex.spec.plan import Plan
+from areal_hex.spec.plan import Generator, Plan
 from areal_hex.wire import messages as m
 
 
@@ -18,7 +18,7 @@ class ModelledTrainer:
     def __init__(
         self,
         plan: Plan,
-        generators: Sequence[ModelledGenerator],
+        generators: Collection[ModelledGenerator],
         clock: Clock,
         report: Callable[[m.Message], None],
         tally: dict[str, float],
@@ -28,10 +28,15 @@ class ModelledTrainer:
         self._inbox: deque[m.Message] = deque()
         self._lengths: list[int] = []
         self._busy, self._prepared = False, 0
-        by_pool = {generator.pool: generator for generator in plan.generators}
-        self._lags = {pool: self._cost.lag_seconds(one) for pool, one in by_pool.items()}
+        self._lags: dict[str, float] = {}
+        self._published, self._worked = -1, 0.0
         self._early_gradient = plan.job.algorithm.judges_groups_alone
         self._first, *self._minibatches = ((p.start, p.stop) for p in plan.job.minibatch_places)
+
+    def serve(self, generator: ModelledGenerator, planned: Generator) -> None:
+        if planned.pool not in self._lags:
+            self._lags[planned.pool] = self._cost.lag_seconds(planned)
+        generator.offer(self._published, self._lags[planned.pool])
 
     def receive(self, message: m.Message) -> None:
         self._inbox.append(message)
@@ -43,9 +48,11 @@ class ModelledTrainer:
                 case m.Group():
                     self._lengths += [response.length for response in message.responses]
                 case m.Prepare():
-                    self._occupy("train", self._prepare(), m.Prepared())
+                    self._worked += (seconds := self._prepare())
+                    self._occupy("train", seconds, m.Prepared())
                 case m.Train():
-                    self._occupy("train", self._step(), m.Trained(0, 0, 0, None, 0))
+                    seconds, early, self._worked = self._step(), self._worked, 0
+                    self._occupy("train", seconds, m.Trained(0, 0, 0, None, early + seconds))
                 case m.Sync():
                     self._occupy("send", self._cost.hold_seconds, message)
                 case m.Save():
@@ -85,8 +92,9 @@ class ModelledTrainer:
     def _finish(self, result: m.Message) -> None:
         self._busy = False
         if isinstance(result, m.Sync):
-            for generator, planned in zip(self._generators, self._plan.generators, strict=True):
-                generator.offer(result.version, self._lags[planned.pool])
+            self._published = result.version
+            for generator in self._generators:
+                generator.offer(result.version, self._lags[generator.pool])
         else:
             self._report(result)
         self._work()
@@ -106,7 +114,8 @@ class ModelledGraders:
         done = max(self._free_at.popleft(), self._clock.now) + self._seconds
         self._free_at.append(done)
         right = not request.index and random.Random(request.group).random() >= self._filtered
-        self._clock.at(done, self._finish, m.Graded(request.group, request.index, float(right)))
+        graded = m.Graded(request.group, request.index, float(right), busy_seconds=self._seconds)
+        self._clock.at(done, self._finish, graded)
 
     def _finish(self, graded: m.Graded) -> None:
         self._tally["grade"] += self._seconds

@@ -7,6 +7,7 @@ from msgspec import Struct
 from areal_hex.spec.records import GradingFault
 
 CONTROLLER, TRAINER, REWARD = "controller", "trainer", "reward"
+PULSE_SECONDS = 1  # between a generator's reports of its tokens
 OBSERVED = -1  # in place of a version, for tokens that the environment wrote
 
 
