@@ -15,14 +15,15 @@ from areal_hex.controller.epochs import row_order
 from areal_hex.data.lengths import Ruler
 from areal_hex.data.problems import Unusable
 from areal_hex.data.templates import FOREIGN, OWN, Template
+from areal_hex.launcher import resuming
 from areal_hex.launcher.checks import check_model
 from areal_hex.launcher.prepare import prepare
-from areal_hex.launcher.runs import _require_same_experiment
 from areal_hex.spec.data import Data
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.model import load_shape
 from areal_hex.spec.prompts import Prompts
-from areal_hex.spec.run import RunFolder
+from areal_hex.spec.records import Outcome
+from areal_hex.spec.run import RunFolder, write_record
 
 
 def prepared(tmp_path, model, prompts, **data):
@@ -75,7 +76,7 @@ def test_skipped_rows_keep_their_numbers_in_a_mix(tmp_path, tiny_model):
     data = {"train": [a | {"weight": 1}, b | {"weight": 3}], "eval": [b, a], "skip_unusable": True}
     data |= {"max_prompt_tokens": 16, "chat_template": False}
     plan = plan_for(tiny_model(), "cpu", data=data, generation={"max_new_tokens": 8})
-    prepare(plan, run := RunFolder(tmp_path), print)
+    info = prepare(plan, run := RunFolder(tmp_path), print)
     train, held_out = Prompts(run.data), Prompts(run.eval_data)
     drawn = Counter(row for row, _ in map(row_order(train, plan.job), range(16)))
     assert drawn == {0: 2, 2: 2, 3: 12} and held_out.usable.tolist() == [0, 1, 3]
@@ -84,9 +85,10 @@ def test_skipped_rows_keep_their_numbers_in_a_mix(tmp_path, tiny_model):
     assert train.one_longer_than(1) is None and train.one_longer_than(0) == 0
 
     run.plan_file.write_text(plan.to_json())
+    write_record(run.info_file, info)
 
     def resumed(*settings):
-        _require_same_experiment(run, revise(plan, run.plan_file, None, settings))
+        resuming.check(run, revise(plan, run.plan_file, None, settings), Outcome("stopped", 0))
 
     resumed("reward=math")
     with pytest.raises(InputError, match=r"row 0, from .*b.csv, .* by `math` \(no answer"):

@@ -9,6 +9,9 @@ def resume(
     run: Run,
     plan: Annotated[str | None, Option(help="Carry on under this plan or job file.")] = None,
     cluster: Annotated[str | None, Option(help="Plan again, for this cluster.")] = None,
+    keep_data: Annotated[
+        bool, Option("--keep-data", help="Go on with the run's copy of a data file that changed.")
+    ] = False,
     wait: Wait = None,
     probe: Probe = True,
     settings: Settings = None,
@@ -29,5 +32,5 @@ def resume(
     if not as_json and chosen.parts != folder.plan.parts:
         print_plan(chosen)
     wait = chosen.cluster.launcher == "local" if wait is None else wait
-    attempt = runs.resume(folder, chosen, attached=wait, probe=probe)
+    attempt = runs.resume(folder, chosen, attached=wait, probe=probe, keep_data=keep_data)
     raise Exit(report(attempt, wait, as_json) == "failed")

@@ -60,7 +60,7 @@ class Loop:
         self._history, self._hub = History(context.attempt), Hub(context.attempt)
         self._stopwatch = Stopwatch(self._plan, self._history.append)
         self._watchdog, self._awake = Watchdog(context.job.timeouts), 0.0
-        start = run.last_checkpoint().ledger
+        start = self._history.start.ledger
         self._controller = controller_for(self._plan, _prompts(run), start, _held_out(run))
         self._began = time.monotonic()
 
@@ -77,6 +77,7 @@ class Loop:
             if self._carry_out():
                 return
             if now - pinged >= ping_seconds:
+                self._history.check()
                 for role in self._hub.roles:
                     self._hub.send(role, Alive())
                 pinged = now
@@ -122,15 +123,14 @@ class Loop:
                     history.add_evaluation(records)
                 case BeginCheckpoint(ledger):
                     history.begin_checkpoint(ledger)
-                case CommitCheckpoint(version):
-                    history.commit_checkpoint(version)
-                    logging.info("saved step %d", version)
+                case CommitCheckpoint(version, failure):
+                    history.commit_checkpoint(version, failure)
                 case End(state, cause, final):
                     if final:
-                        attempt.end(state, cause)
+                        history.end(state, cause)
                     else:
                         time.sleep(CAUSE_SECONDS * (state == "failed"))
-                        attempt.end_round(state, cause or "")
+                        history.end_round(state, cause or "")
                     return True
                 case _:
                     history.append(effect)

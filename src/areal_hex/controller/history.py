@@ -1,63 +1,220 @@
-"""The controller's files: the histories, the checkpoints that they belong to, and the timings."""
+"""The controller's files: the histories, the checkpoints that they belong to, and the outcome."""
 
+import contextlib
+import logging
 import os
 import shutil
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 
+from areal_hex.spec.drafts import SUPERSEDED, Drafts, sync
+from areal_hex.spec.errors import InputError, RunError
 from areal_hex.spec.records import (
     CheckpointInfo,
+    Ending,
     EvaluationRecord,
     GroupRecord,
     LedgerState,
     StepRecord,
     Timing,
 )
-from areal_hex.spec.run import Attempt, write_record, write_whole
+from areal_hex.spec.run import Attempt, read_ledger, write_record
+
+MOST_FAILED_SAVES = 3  # in a row
+SAVED_BYTES = 12  # a parameter
+DELETING_SECONDS = 30
+
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+def _whole_lines(path: Path, most_bytes: int | None = None) -> bytes:
+    written = path.read_bytes()[:most_bytes] if path.exists() else b""
+    return written[: written.rfind(b"\n") + 1]
+
+
+class _Lines:
+    """A new file in place of the old, so that whoever has that one open adds to nothing."""
+
+    def __init__(self, path: Path, kept: bytes, drafts: Drafts) -> None:
+        self._file = (drafts.path / path.name).open("wb", buffering=0)
+        self.length, self._unwritten = 0, bytearray(kept)
+        self.sync()
+        (drafts.path / path.name).replace(path)
+
+    def add(self, lines: bytes) -> None:
+        """What the disk has no room for waits here, and goes with the next."""
+        self._unwritten += lines
+        with contextlib.suppress(OSError):
+            self._write()
+
+    def _write(self) -> None:
+        written = 0
+        try:
+            while written < len(self._unwritten):
+                at = self.length + written
+                written += os.pwrite(self._file.fileno(), self._unwritten[written:], at)
+        except OSError:
+            self._file.truncate(self.length)
+            raise
+        self.length += written
+        self._unwritten.clear()
+
+    def sync(self) -> None:
+        self._write()
+        os.fsync(self._file.fileno())
 
 
 class History:
+    """Making one claims the round, and cuts the histories back to `start`, the last checkpoint."""
+
     def __init__(self, attempt: Attempt) -> None:
-        self._run = run = attempt.run
-        self._timings = attempt.timings_file.open("ab", buffering=0)
-        self._metrics = run.metrics_file.open("ab", buffering=0)
-        self._groups = run.groups_file.open("ab", buffering=0)
+        self._attempt, self._run, self._drafts = attempt, attempt.run, Drafts(attempt)
+        self._thread = ThreadPoolExecutor(1)
+        self._deleting: Future[None] | None = None
+        self._failed_saves, self._save_failure, self._not_begun = 0, "", ""
+        try:
+            self._drafts.claim()
+            self._cut_back()
+        except OSError as error:
+            self._give_up(f"could not write to {self._run.path}: {error.strerror}")
+
+    def _cut_back(self) -> None:
+        run, drafts = self._run, self._drafts
+        run.checkpoints.mkdir(exist_ok=True)
+        for abandoned in run.checkpoints.glob("unfinished-*"):
+            drafts.discard(abandoned)
+        self._delete_discarded()
+        self.start = start = self._last_whole_checkpoint()
         # An evaluation may end after its step's checkpoint, so it is kept by its step.
-        saved = run.last_checkpoint().ledger.version
-        self._evaluations = [record for record in run.evaluations() if record.step <= saved]
-        if run.evaluations_file.exists():
-            self._write_evaluations()
+        evaluations = [e for e in run.evaluations() if e.step <= start.ledger.version]
+        kept = {
+            run.metrics_file: _whole_lines(run.metrics_file, start.metrics_bytes),
+            run.groups_file: _whole_lines(run.groups_file, start.groups_bytes),
+            self._attempt.timings_file: _whole_lines(self._attempt.timings_file),
+        } | ({run.evaluations_file: _encode_lines(evaluations)} if run.plan.job.data.eval else {})
+        self._files = {path: _Lines(path, lines, drafts) for path, lines in kept.items()}
+        sync(run.path)
+
+    def _last_whole_checkpoint(self) -> CheckpointInfo:
+        """The trainer checks its own part."""
+        for checkpoint in reversed(self._run.saved_checkpoints()):
+            try:
+                return read_ledger(checkpoint)
+            except InputError:
+                logging.warning(self._drafts.set_aside(checkpoint, "ledger.json cannot be read"))
+        return CheckpointInfo(ledger=LedgerState())
+
+    def check(self) -> None:
+        """So that a controller which was fenced out exits. The fence does not depend on it."""
+        if not self._drafts.held:
+            raise RunError(SUPERSEDED)
 
     def append(self, record: StepRecord | GroupRecord | Timing) -> None:
-        file = {StepRecord: self._metrics, GroupRecord: self._groups}.get(
-            type(record), self._timings
-        )
-        file.write(msgspec.json.encode(record) + b"\n")
+        homes = {StepRecord: self._run.metrics_file, GroupRecord: self._run.groups_file}
+        path = homes.get(type(record), self._attempt.timings_file)
+        self._files[path].add(_encode_lines([record]))
 
     def add_evaluation(self, records: list[EvaluationRecord]) -> None:
-        self._evaluations += records
-        self._write_evaluations()
+        self._files[self._run.evaluations_file].add(_encode_lines(records))
 
-    def _write_evaluations(self) -> None:
-        lines = msgspec.json.Encoder().encode_lines(self._evaluations)
-        write_whole(self._run.evaluations_file, lines)
+    def add_event(self, kind: str, text: str, process: str | None = None) -> None:
+        """Only logged, where the disk has no room for it."""
+        self.check()
+        logging.warning("%s", text)
+        with contextlib.suppress(OSError):
+            self._run.add_event(kind, text, process)
 
     def begin_checkpoint(self, ledger: LedgerState) -> None:
-        """The trainer then adds its part to the same folder."""
-        for abandoned in self._run.checkpoints.glob("unfinished-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        folder = self._run.unfinished_checkpoint(ledger.version)
-        (folder / "trainer").mkdir(parents=True, exist_ok=True)
-        for file in (self._metrics, self._groups):
-            os.fsync(file.fileno())
-        info = CheckpointInfo(
-            ledger=ledger, metrics_bytes=self._metrics.tell(), groups_bytes=self._groups.tell()
-        )
-        write_record(folder / "ledger.json", info)
+        """The trainer then adds its part. Without the folder for that, it fails at once."""
+        run, folder = self._run, self._drafts.checkpoint(ledger.version)
+        try:
+            self._not_begun = self._lack_of_room()
+            if self._not_begun:
+                return
+            self._sync_histories()
+            info = CheckpointInfo(
+                ledger=ledger,
+                metrics_bytes=self._files[run.metrics_file].length,
+                groups_bytes=self._files[run.groups_file].length,
+            )
+            folder.mkdir()
+            write_record(folder / "ledger.json", info)
+            (folder / "trainer").mkdir()
+        except OSError as error:
+            self._not_begun = str(error.strerror)
 
-    def commit_checkpoint(self, version: int) -> None:
-        run = self._run
-        run.unfinished_checkpoint(version).rename(run.checkpoint(version))
-        for old in run.saved_checkpoints()[: -run.plan.job.checkpoint.keep]:
-            # Never half of one under its name.
-            shutil.rmtree(old.rename(old.with_name(f"unfinished-{old.name}")), ignore_errors=True)
+    def _lack_of_room(self) -> str:
+        """Filling the disk would break the logs and the node agents' records, and others' work."""
+        plan, making_room = self._run.plan, self._deleting and not self._deleting.done()
+        needed = SAVED_BYTES * plan.shape.parameters * (1 + plan.job.algorithm.critic)
+        if making_room or (free := shutil.disk_usage(self._run.path).free) >= needed:
+            return ""
+        return f"the disk is full: it takes {needed / 1e6:,.1f} MB, and {free / 1e6:,.1f} are free"
+
+    def _sync_histories(self) -> None:
+        for file in self._files.values():
+            file.sync()
+
+    def commit_checkpoint(self, version: int, failure: str | None = None) -> None:
+        """After a `failure` training goes on, since the next save may find room."""
+        run, drafts, folder = self._run, self._drafts, self._drafts.checkpoint(version)
+        if not (failure := self._not_begun or failure):
+            try:
+                for path in (folder / "ledger.json", folder / "trainer", folder):
+                    sync(path)
+                folder.rename(run.checkpoint(version))
+                sync(run.checkpoints)
+            except OSError as error:
+                failure = error.strerror
+        with contextlib.suppress(OSError):
+            kept = run.plan.job.checkpoint.keep
+            for unwanted in [folder] if failure else run.saved_checkpoints()[:-kept]:
+                drafts.discard(unwanted)
+        self._delete_discarded()
+        if not failure:
+            logging.info("saved step %d", version)
+            self._failed_saves = 0
+            return
+        self._failed_saves += 1
+        self._save_failure = f"step {version} could not be saved in {run.checkpoints}: {failure}"
+        self.add_event("checkpoint", self._save_failure)
+        if self._failed_saves >= MOST_FAILED_SAVES:
+            self._give_up(f"{MOST_FAILED_SAVES} saves in a row failed; {self._save_failure}")
+
+    def _delete_discarded(self) -> None:
+        def delete() -> None:
+            for path in self._drafts.discarded():
+                shutil.rmtree(path, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+        self._deleting = self._thread.submit(delete)
+
+    def end_round(self, state: Ending, cause: str, process: str | None = None) -> None:
+        """A pause that saved nothing ends the run: each round could repeat the one before."""
+        if state == "stopped" and self._failed_saves:
+            return self.end(state, cause)
+        return self._attempt.end_round(state, cause, process)
+
+    def end(self, state: Ending, cause: str | None = None) -> None:
+        self._delete_discarded()
+        wait(filter(None, [self._deleting]), DELETING_SECONDS)
+        try:
+            self._sync_histories()
+        except OSError as error:
+            if state == "finished":
+                cause = f"final/ is whole, but the histories lack their end: {error.strerror}"
+        if state == "stopped" and self._failed_saves:
+            state, cause = "failed", self._save_failure
+        self.check()
+        self._drafts.end(state, cause)
+
+    def _give_up(self, cause: str) -> NoReturn:
+        with contextlib.suppress(OSError):
+            wait(filter(None, [self._deleting]), DELETING_SECONDS)
+            self.check()
+            self._drafts.end("failed", cause)
+        raise RunError(cause)

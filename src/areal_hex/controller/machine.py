@@ -41,6 +41,7 @@ class BeginCheckpoint(NamedTuple):
 
 class CommitCheckpoint(NamedTuple):
     version: int
+    failure: str | None = None
 
 
 class Dismiss(NamedTuple):
@@ -143,7 +144,7 @@ class Controller:
                 self._trained(message)
             case m.Saved():
                 self._saving = False
-                self.effects.append(CommitCheckpoint(self._saved_version))
+                self.effects.append(CommitCheckpoint(self._saved_version, message.failure))
             case m.Exported():
                 self._trainer_task, self._exported = None, True
         return self._advance()

@@ -8,7 +8,9 @@ from typing import Any
 from areal_hex.data.checking import Check, Tell
 from areal_hex.data.lengths import Ruler
 from areal_hex.data.templates import TOKENIZER_FILES, Template, load_tokenizer
+from areal_hex.launcher.checks import check_model
 from areal_hex.rewards.observations import Observations
+from areal_hex.spec import fingerprints
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.model import model_folder, read_json
 from areal_hex.spec.plan import Plan
@@ -34,10 +36,14 @@ def _small_files(plan: Plan) -> Path:
     return folder
 
 
+def prompt_room(plan: Plan) -> int:
+    """What the model's context leaves beside the longest response."""
+    spare = SGLANG_SPARE_POSITIONS * any(replica.engine == "sglang" for replica in plan.generators)
+    return plan.shape.max_position_embeddings - plan.job.generation.max_new_tokens - spare
+
+
 def _tools(plan: Plan, tokenizer: Any) -> tuple[Template, Ruler]:
-    job = plan.job
-    room = plan.shape.max_position_embeddings - job.generation.max_new_tokens
-    room -= SGLANG_SPARE_POSITIONS * any(replica.engine == "sglang" for replica in plan.generators)
+    job, room = plan.job, prompt_room(plan)
     limit = min(job.data.max_prompt_tokens, room)
     fix = "raise data.max_prompt_tokens" if limit < room else "lower generation.max_new_tokens"
     ruler = Ruler(tokenizer.backend_tokenizer, plan.shape.vocab_size, limit, fix)
@@ -62,6 +68,11 @@ def check_data(plan: Plan, tell: Tell) -> None:
 def prepare(plan: Plan, draft: RunFolder, tell: Tell) -> RunInfo:
     model = _small_files(plan)
     tokenizer = load_tokenizer(model)
+    data_files = {
+        f"{key}/{place}": fingerprints.of_source(source, draft.path)
+        for key in ("train", "eval")
+        for place, source in enumerate(getattr(plan.job.data, key))
+    }
     check = Check(plan.job, tell, _tools(plan, tokenizer))
     write_prompts(draft.data, check.entries(held_out=False), tokenizer.backend_tokenizer)
     if plan.job.data.eval:
@@ -74,4 +85,11 @@ def prepare(plan: Plan, draft: RunFolder, tell: Tell) -> RunInfo:
             shutil.copyfile(file, copy)
             listed = read_json(file).get("eos_token_id") if pattern in CONFIG_FILES else None
             stop_tokens.update(listed if isinstance(listed, list) else [listed])
-    return RunInfo(model_folder=str(model), stop_tokens=sorted(stop_tokens - {None}))
+    stops = sorted(stop_tokens - {None})
+    return RunInfo(model_folder=str(model), stop_tokens=stops, data_files=data_files)
+
+
+def add_weights(info: RunInfo, plan: Plan) -> None:
+    """Downloads and checks them, last of all."""
+    check_model(folder := model_folder(plan.job.model, MODEL_FILES), plan.shape)
+    info.weight_files = fingerprints.of_weights(folder)

@@ -5,18 +5,14 @@ import os
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
-from areal_hex.data.checking import Tell, check_copy
-from areal_hex.launcher import checks, slurm, submit
+from areal_hex.data.checking import Tell
+from areal_hex.launcher import checks, resuming, slurm, submit
 from areal_hex.launcher.allocations import allocate
 from areal_hex.launcher.liveness import job_states, owner_lives, record_deaths
-from areal_hex.launcher.prepare import MODEL_FILES, check_data, prepare
+from areal_hex.launcher.prepare import add_weights, check_data, prepare
 from areal_hex.spec.errors import InputError
-from areal_hex.spec.job import Job
-from areal_hex.spec.model import model_folder
 from areal_hex.spec.plan import Plan
-from areal_hex.spec.prompts import Prompts
 from areal_hex.spec.records import Allocation
 from areal_hex.spec.run import Attempt, RunFolder, write_record, write_whole
 from areal_hex.wire import addresses
@@ -86,7 +82,7 @@ def launch(plan: Plan, run: RunFolder, attached: bool, probe: bool, tell: Tell) 
     try:
         with tempfile.TemporaryDirectory(dir=run.path) as folder:
             info = prepare(plan, RunFolder(Path(folder)), tell)
-            checks.check_model(model_folder(plan.job.model, MODEL_FILES), plan.shape)
+            add_weights(info, plan)
             attempt = run.new_attempt(1)
             for made in list(Path(folder).iterdir()):
                 made.rename(run.path / made.name)
@@ -100,64 +96,20 @@ def launch(plan: Plan, run: RunFolder, attached: bool, probe: bool, tell: Tell) 
     return attempt
 
 
-def _as_copied(job: Job) -> dict[str, Any]:
-    """The keys that the run's copy of the data, and its order, were made from."""
-    kept = job.data.model_dump(exclude={"max_prompt_tokens", "skip_unusable"})
-    for key in ("train", "eval"):
-        kept[key] = [{k: v for k, v in one.items() if v and k != "reward"} for one in kept[key]]
-    return kept
-
-
-def _require_same_experiment(run: RunFolder, plan: Plan) -> None:
-    old, new = run.plan.job, plan.job
-    for key, before, after in (
-        ("model", old.model, new.model),
-        ("model's shape", run.plan.shape.model_dump(), plan.shape.model_dump()),
-        *((f"data.{key}", had, _as_copied(new)[key]) for key, had in _as_copied(old).items()),
-        ("algorithm.critic", old.algorithm.critic, new.algorithm.critic),
-        ("seed", old.seed, new.seed),
-        ("precision", run.plan.precision, plan.precision),
-    ):
-        if before != after:
-            raise InputError(f"a resumed run cannot change its {key}: it has {before}, not {after}")
-    room = plan.context_tokens - new.generation.max_new_tokens
-    for copy in filter(Path.exists, (run.data, run.eval_data)):
-        check_copy(prompts := Prompts(copy), old, new, held_out=copy == run.eval_data)
-        if (row := prompts.one_longer_than(room)) is not None:
-            raise InputError(
-                f"the prompt of row {row} in {copy} plus generation.max_new_tokens is past the "
-                f"new plan's {plan.context_tokens} tokens"
-            )
-
-
-def resume(run: RunFolder, plan: Plan, attached: bool, probe: bool) -> Attempt:
+def resume(run: RunFolder, plan: Plan, attached: bool, probe: bool, keep_data: bool) -> Attempt:
     attempts = run.attempts()
     record_deaths(attempts[-1])
     if not (outcome := attempts[-1].outcome()):
         raise InputError(f"{run.path} is still under way; `areal-hex stop` it first")
-    _require_same_experiment(run, plan)
+    changes = resuming.check(run, plan, outcome, keep_data)
     if not release(attempts[-1]):
         raise InputError(f"{run.path}: its last attempt has not let go yet; see `areal-hex status`")
-    checkpoint = run.last_checkpoint()
-    saved = checkpoint.ledger.version
-    if saved > plan.job.steps or (saved == plan.job.steps and outcome.state == "finished"):
-        raise InputError(
-            f"{run.path} has done {saved} steps; to train on, add --set steps={2 * saved}"
-        )
     jobs = _check_cluster(plan, run, probe)
-    if not saved or plan.job.algorithm.needs_reference:
-        checks.check_model(Path(run.info.model_folder), plan.shape)
 
     attempt = run.new_attempt(int(attempts[-1].path.name) + 1)
+    resuming.record(run, plan, changes)
     write_whole(attempts[-1].path / "plan.json", run.plan_file.read_bytes())
     write_whole(run.plan_file, plan.to_json().encode())
-    # Steps past the checkpoint did not lead to the weights that we go on from.
-    for history, length in (
-        (run.metrics_file, checkpoint.metrics_bytes),
-        (run.groups_file, checkpoint.groups_bytes),
-    ):
-        if history.exists() and history.stat().st_size > length:
-            os.truncate(history, length)
     submit.start(attempt, plan, jobs, attached)
     return attempt
 

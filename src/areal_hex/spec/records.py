@@ -16,6 +16,8 @@ class RunInfo(Struct, kw_only=True):
     format: int = 1
     model_folder: str
     stop_tokens: list[int]
+    weight_files: dict[str, str] = {}  # fingerprints
+    data_files: dict[str, dict[str, str]] = {}  # the same, for `train/0` and each other source
 
 
 class StepRecord(Struct):

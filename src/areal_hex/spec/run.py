@@ -220,20 +220,22 @@ class RunFolder:
     def checkpoint(self, version: int) -> Path:
         return self.checkpoints / f"step-{version:08d}"
 
-    def unfinished_checkpoint(self, version: int) -> Path:
-        """A new name each time: an NFS client could take a reused one for the renamed folder."""
-        return self.checkpoints / f"unfinished-{version}"
-
     def saved_checkpoints(self) -> list[Path]:
         return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8))
 
     def last_checkpoint(self) -> CheckpointInfo:
-        """Where a new attempt starts. With nothing saved, that is the beginning."""
-        if not (saved := self.saved_checkpoints()):
-            return CheckpointInfo(ledger=LedgerState())
-        if info := read_record(saved[-1] / "ledger.json", CheckpointInfo):
-            return info
-        raise InputError(f"{saved[-1]} has no ledger.json; remove it to use the one before")
+        """Where a new round starts. With nothing saved, that is the beginning."""
+        for checkpoint in reversed(self.saved_checkpoints()):
+            with contextlib.suppress(InputError):  # the controller names it and sets it aside
+                return read_ledger(checkpoint)
+        return CheckpointInfo(ledger=LedgerState())
+
+
+def read_ledger(checkpoint: Path) -> CheckpointInfo:
+    info = read_record(checkpoint / "ledger.json", CheckpointInfo)
+    if not info or info.ledger.version != int(checkpoint.name.removeprefix("step-")):
+        raise InputError(f"{checkpoint} has no ledger.json for its step")
+    return info
 
 
 def last_lines(log: Path, count: int) -> list[str]:

@@ -7,11 +7,15 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from areal_hex.spec.drafts import Drafts
+from areal_hex.spec.errors import RunError
+from areal_hex.spec.fingerprints import require_same_weights
 from areal_hex.trainer.learner import Learner
 from areal_hex.trainer.publishing import Publisher
 from areal_hex.trainer.ranks import SharedLink, join_ranks
-from areal_hex.trainer.storage import Checkpoints, export_model, load_checkpoint
+from areal_hex.trainer.storage import Checkpoints, export_model, load_checkpoint, require_whole
 from areal_hex.weights.device import claim_device
+from areal_hex.wire import addresses
 from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context, run_role
 
@@ -44,18 +48,25 @@ class Reporter:
             self._files_written = written
             self._link.send(m.Alive())
         if self._writing and self._writing.done():
-            self._writing.result()
-            self._writing = None
-            self._link.send(m.Saved())
+            failure, self._writing = self._writing.exception(), None
+            if failure and not isinstance(failure, RunError):
+                raise failure
+            self._link.send(m.Saved(str(failure) if failure else None))
 
 
 async def serve(context: Context) -> None:
     run, plan, seconds = context.run, context.plan, context.stall_seconds
     device = claim_device(context, plan.trainer.devices[context.index].partition("/")[0])
     join_ranks(context, device)
-    saved = run.saved_checkpoints()
-    learner = Learner(plan, run.config, Path(run.info.model_folder), device, seconds, bool(saved))
+    # Once the controller is up, no older one can add or remove a checkpoint.
+    addresses.find(context.attempt, m.CONTROLLER, context.start_seconds)
+    drafts, saved = Drafts(context.attempt), run.saved_checkpoints()
+    start = Path(run.info.model_folder)
+    if not context.index and (not saved or plan.job.algorithm.needs_reference):
+        require_same_weights(start, run.info.weight_files)
+    learner = Learner(plan, run.config, start, device, seconds, bool(saved))
     if saved:
+        require_whole(learner, saved[-1], drafts)
         load_checkpoint(learner, saved[-1] / "trainer")
     checkpoints = Checkpoints(learner, seconds)
     dist.barrier(learner.everyone)
@@ -82,9 +93,9 @@ async def serve(context: Context) -> None:
             case m.Sync(version):
                 publisher.publish(version)
             case m.Save(version):
-                reporter.save(run.unfinished_checkpoint(version) / "trainer")
+                reporter.save(drafts.checkpoint(version) / "trainer")
             case m.Export():
-                export_model(learner, run)
+                export_model(learner, run, drafts)
                 link.send(m.Exported())
 
 

@@ -1,7 +1,7 @@
 """A model that learns, with its gradients and its optimiser: the policy, or the critic."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,13 +29,14 @@ class Progress:
     loss_scale: float
     updates: int = 0
     since_overflow: int = 0
+    scaled: bool = False
 
 
 class Network:
     def __init__(self, model: Model, plan: Plan, everyone: dist.ProcessGroup) -> None:
         self.model, self._settings = model, (settings := plan.job.optimizer)
         self._scales = plan.precision == "fp16"
-        self.progress = Progress(FIRST_SCALE if self._scales else 1)
+        self.progress = Progress(FIRST_SCALE if self._scales else 1, scaled=self._scales)
         self.ddp = DistributedDataParallel(
             model.config,
             DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True),
@@ -68,6 +69,12 @@ class Network:
                 ours = distributed._get_model_param_range_map(parameter)["param"]
                 self.shards[parameter] = slice(ours.start, ours.end)
         self._tied = TiedTable(model, self.shards, everyone)
+
+    def restore(self, saved: Progress) -> None:
+        """A loss scale from another precision means nothing in this one."""
+        if (saved.scaled or saved.loss_scale != 1) == self._scales:
+            self.progress = replace(saved, scaled=self._scales)
+        self.progress.updates = saved.updates
 
     def update(self, divisor: int, lr: float) -> float:
         """Megatron's optimiser step, with one pass over the gradient to average and clip it.

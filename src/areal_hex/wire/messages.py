@@ -194,7 +194,7 @@ class Save(_Message):
 
 
 class Saved(_Message):
-    pass
+    failure: str | None = None
 
 
 class Export(_Message):
