@@ -7,6 +7,7 @@ from collections import Counter
 
 import numpy as np
 
+from areal_hex.costs.preemption import mean_step, trainer_risk
 from areal_hex.costs.steps import block_gpus, links_of
 from areal_hex.planner.generation import Generators, Held
 from areal_hex.planner.layouts import PACK_TOKENS
@@ -89,8 +90,11 @@ def _fleets(kinds, free):
                 yield (count, *counts), devices + others
 
 
-def every_plan(job, cluster, shape):
-    """Tokens a second and dollars an hour, of each set of GPUs at its best."""
+def every_plan(job, cluster, shape, preempted=False):
+    """Tokens a second and dollars an hour, of each set of GPUs at its best.
+
+    These are the plans whose trainer is never preempted, or else the others.
+    """
     work = describe(job, cluster, shape)
     generators, fastest = Generators(work, job.max_staleness), {}
     whole = {f"{n}/{i}": p.gpus_per_node for n, p in work.pools.items() for i in range(p.nodes)}
@@ -99,6 +103,9 @@ def every_plan(job, cluster, shape):
         packs = {max(work.context, cp * tokens) for tokens in PACK_TOKENS["cuda"]}
         for stages, free in _trainers(work, Frame(dp, cp, ep, 0, 0), whole):
             kinds, devices = zip(*stages, strict=True)
+            risk = trainer_risk(work.pools[kind.pool] for kind in kinds)
+            if bool(risk) != preempted:
+                continue
             links = links_of(cluster, devices, [])
             frames = (Frame(dp, cp, ep, *rest) for rest in itertools.product(packs, (0, 1)))
             if not any(free.values()) or not (
@@ -115,9 +122,12 @@ def every_plan(job, cluster, shape):
                     sum(work.pools[k.pool].usd_per_gpu_hour * k.tp * n for k, n in sizes), 6
                 )
                 if any(counts):
-                    held, key = min(s.seconds for s in splits) + update.hold, (counts, usd, update)
+                    held, key = (
+                        min(s.seconds for s in splits) + update.hold,
+                        (counts, usd, update, risk),
+                    )
                     fastest[key] = min(held, fastest.get(key, math.inf))
-    for (counts, usd, update), held in fastest.items():
+    for (counts, usd, update, risk), held in fastest.items():
         least = work.shortest_step(held)
         step = generators.fewest_seconds(np.array(counts).dot, Held(held, *update), least)
-        yield work.step_tokens / step, usd
+        yield work.step_tokens / mean_step(job, risk, step), usd

@@ -17,7 +17,7 @@ from areal_hex.planner.making import make_plan
 from areal_hex.planner.workload import describe
 from areal_hex.report.plan import print_plan
 from areal_hex.simulator.steady import simulate
-from areal_hex.spec.cluster import Cluster, Node, load_cluster
+from areal_hex.spec.cluster import Cluster, Node, Preemption, load_cluster
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.gpus import CATALOGUE
 from areal_hex.spec.job import Job, load_job
@@ -164,6 +164,62 @@ def test_the_plan_equals_exhaustive_search_which_stays_below_the_bound(seed, alg
     target = max(everything)[0] * 0.6
     least = min(usd for rate, usd in everything if rate >= target)
     assert make_plan(*problem, target=target).predicted.usd_per_hour == pytest.approx(least)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "safe_pools"), [(7, 1), (11, 0), (12, 1), (13, 0)])
+def test_the_search_stays_exact_with_preemptible_pools(seed, safe_pools):
+    job, cluster, shape = random_problem(seed, 3, 5)
+    risks = [Preemption(every_hours=h, back_minutes=m) for h, m in ((1, 5), (4, 60), (2, 20))]
+    pools = {
+        name: pool.model_copy(update={"preemptible": n >= safe_pools, "preemption": risks[n]})
+        for n, (name, pool) in enumerate(cluster.pools.items())
+    }
+    problem = job, cluster.changed(pools=pools), shape
+    safe, risky = list(every_plan(*problem)), list(every_plan(*problem, preempted=True))
+    assert len(pools) > 1 and risky
+    prices = sorted({usd for _, usd in safe + risky})
+    for budget in (prices[-1], prices[len(prices) // 2], prices[0]):
+        allowed = [[rate for rate, usd in some if usd <= budget] for some in (safe, risky)]
+        best, predicted = (
+            max(allowed[0] or allowed[1]),
+            make_plan(*problem, budget=budget).predicted,
+        )
+        assert predicted.tokens_per_s == pytest.approx(best, rel=1e-4)
+        assert best <= predicted.upper_bound_tokens_per_s <= 1.02 * best
+    target = max(safe or risky)[0] * 0.6
+    least = min(usd for rate, usd in safe or risky if rate >= target)
+    assert make_plan(*problem, target=target).predicted.usd_per_hour == pytest.approx(least)
+
+
+def test_preemptible_pools_generate_and_the_risk_is_priced(capsys):
+    def plan_with(preemptible, own_gpu="a100-80", **job):
+        spot = {"gpu": "h100", "gpus_per_node": 1, "nodes": 2, "usd_per_gpu_hour": 1}
+        spot |= {"preemptible": preemptible, "preemption": {"every_hours": 3, "back_minutes": 60}}
+        own = {"gpu": own_gpu, "gpus_per_node": 1, "usd_per_gpu_hour": 2}
+        return plan_of(SMALL, {"own": own, "spot": spot}, **job)
+
+    def trains(plan):
+        return {stage.pool for stage in plan.trainer.stages}
+
+    assert "spot" in trains(plan_with(False)) and trains(plan_with(True)) == {"own"}
+    assert "spot" in trains(plan_with(True, own_gpu="l4", generation={"max_new_tokens": 30_000}))
+
+    # Its only generator is away for a quarter of the time, and is not paid for then.
+    long = {"generation": {"max_new_tokens": 30_000}, "max_staleness": 64}
+    pins = {"stages": ["own"], "generator_pools": ["spot"]}
+    calm, risky = (plan_with(p, "b200", placement=pins, **long).predicted for p in (False, True))
+    assert risky.tokens_per_s / calm.tokens_per_s == pytest.approx(3 / 4, abs=0.01)
+    assert risky.preemption_loss == pytest.approx(1 / 4, abs=0.01) and not calm.preemption_loss
+    assert (risky.usd_per_hour, risky.run_usd / risky.run_hours) == pytest.approx((4, 3.5), 1e-4)
+
+    # Every three hours, a trainer loses an hour, half of the ten steps, and one more.
+    pins = {"stages": ["spot"], "generator_pools": ["own"]}
+    calm, plan = (plan_with(p, placement=pins) for p in (False, True))
+    step = calm.predicted.step_seconds
+    assert plan.predicted.step_seconds / step == pytest.approx(4 / 3 + 6 * step / 10_800, 1e-4)
+    print_plan(plan)
+    assert "Preemption spot every 3" in capsys.readouterr().out
 
 
 def test_a_critic_and_a_reference_take_memory_and_time(tmp_path, capsys):

@@ -14,6 +14,7 @@ import numpy as np
 from areal_hex.costs.generation import decode_cost, generation_precision
 from areal_hex.costs.lengths import filtered_share
 from areal_hex.costs.links import IN_NODE
+from areal_hex.costs.preemption import working_share
 from areal_hex.planner.backlog import Backlog
 from areal_hex.planner.replicas import allowed_kinds, cache_tokens
 from areal_hex.planner.workload import Workload
@@ -106,6 +107,7 @@ class Generators:
 
         shape = (len(self.kinds), LOADS, 1)
         self._running, self._pass, self._needed, self._refill, self._swap = np.zeros((5, *shape))
+        self._working = np.ones((len(self.kinds), 1))
         self._draining = np.zeros((*shape[:2], *self._tokens.shape))
         own_prompt, position = lengths.prompt / group, lengths.mean_position
         spread = math.sqrt(lengths.mean((values / self._mean - 1) ** 2))
@@ -121,9 +123,12 @@ class Generators:
             if engine == "sglang":  # responses join in a pass of their own
                 joining = -np.expm1(-full / lengths.response) * (1 - 1 / group)
                 self._pass[number] += joining * cost.pass_seconds(1, 0)
+            cached = own_prompt + position - lengths.prompt
+            refill = cost.prefill_seconds(cached, lengths.cached_position)
             if staleness:  # new weights void the cache of whatever is running
-                cached = own_prompt + position - lengths.prompt
-                self._refill[number] = full * cost.prefill_seconds(cached, lengths.cached_position)
+                self._refill[number] = full * refill
+            if work.cluster.gpus > 1:  # or else it is lost with the trainer
+                self._working[number] = working_share(pool, most * refill)
             running = full[..., None] * occupied[:2]
             each = cost.pass_seconds(running.clip(1), np.maximum(running * position, alone))
             seconds = ((each + running * prompts) * np.diff(self._passes)).cumsum(-1)
@@ -204,6 +209,7 @@ class Generators:
             responses[..., 0] = running[..., 0] = groups * batch.responses_per_prompt
         best = responses.argmax(1)[:, None]
         share = np.take_along_axis(responses, best, 1)[:, 0] / self._work.made_responses
+        share *= self._working
         # Rounding must not make whole shares that sum to a batch fall short of it.
         return Capacity(share * (1 + 1e-12), np.take_along_axis(running, best, 1)[:, 0])
 

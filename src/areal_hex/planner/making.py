@@ -1,8 +1,10 @@
 """From a job, a cluster and a goal to the plan."""
 
 import math
+from collections.abc import Callable
 
 from areal_hex.costs.links import IN_NODE
+from areal_hex.costs.preemption import mean_step, step_for_mean
 from areal_hex.costs.steps import Links
 from areal_hex.planner.layouts import Layouts
 from areal_hex.planner.paper import as_published
@@ -35,6 +37,55 @@ def _on_one_device(work: Workload) -> Plan | None:
     return write_up(work, best, replicas, timings[best].step)  # every layout has been tried
 
 
+def _fastest(
+    work: Workload, budget: float, target: float, near: Plan | None, layouts: Layouts | None
+) -> Plan | None:
+    if work.cluster.gpus == 1:
+        return _on_one_device(work)
+    parts, found = [work.on(cluster) for cluster in evened(work.cluster)], []
+    layouts = layouts if len(parts) == 1 else None  # the parts differ in their links
+    searches = [Search(part, bool(near), layouts) for part in parts if part.pools]
+    longest_step = target and step_for_mean(work.job, work.risk, work.step_tokens / target)
+    for search in searches:
+        cap = budget
+        if target and (enough := search.cheapest(longest_step, budget)):
+            cap = enough.gpus @ search.prices
+        best, bound = search.fastest(cap, near.predicted.step_seconds * EQUAL if near else 0)
+        if design := best.design:
+            design = search.cheapest(design.step * EQUAL, cap, best) or design
+            found.append((write_up(work, design.pipeline, design.replicas, bound), search, cap))
+    if not found:
+        return None
+    plan = _best_of([plan for plan, *_ in found], target)
+    if plan.predicted.tokens_per_s * EQUAL < target and len(searches) > 1:
+        return _fastest(work, budget, 0, None, None)  # the price was set by links that flatter
+    search, cap = next((search, cap) for other, search, cap in found if other is plan)
+    if search is searches[0] or near:
+        return plan
+    step = mean_step(work.job, work.risk, searches[0].fastest(cap)[1])
+    return _with_bound(plan, round(work.step_tokens / step, 2))
+
+
+def _best_of(plans: list[Plan], target: float) -> Plan:
+    wanted = min(max(plan.predicted.tokens_per_s for plan in plans), target or math.inf)
+    enough = (plan for plan in plans if plan.predicted.tokens_per_s * EQUAL >= wanted)
+    return min(enough, key=lambda plan: plan.predicted.usd_per_hour)
+
+
+def _with_bound(plan: Plan, tokens_per_s: float) -> Plan:
+    predicted = plan.predicted.model_copy(update={"upper_bound_tokens_per_s": tokens_per_s})
+    return plan.model_copy(update={"predicted": predicted})
+
+
+def _safest(work: Workload, find: Callable[[Workload], Plan | None], target: float) -> Plan | None:
+    for tier in work.by_risk():
+        if plans := [plan for plan in map(find, tier) if plan]:
+            plans.sort(key=lambda plan: -plan.predicted.tokens_per_s)
+            bound = max(plan.predicted.upper_bound_tokens_per_s for plan in plans)
+            return _with_bound(_best_of(plans, target), bound)
+    return None
+
+
 def fastest_plan(
     work: Workload,
     budget: float = math.inf,
@@ -46,33 +97,7 @@ def fastest_plan(
 
     A quick search starts `near` another plan, and its bound says little.
     """
-    if work.cluster.gpus == 1:
-        return _on_one_device(work)
-    parts, found = [work.on(cluster) for cluster in evened(work.cluster)], []
-    layouts = layouts if len(parts) == 1 else None  # the parts differ in their links
-    searches = [Search(part, bool(near), layouts) for part in parts if part.pools]
-    for search in searches:
-        cap = budget
-        if target and (enough := search.cheapest(work.step_tokens / target, budget)):
-            cap = enough.gpus @ search.prices
-        best, bound = search.fastest(cap, near.predicted.step_seconds * EQUAL if near else 0)
-        if design := best.design:
-            design = search.cheapest(design.step * EQUAL, cap, best) or design
-            found.append((write_up(work, design.pipeline, design.replicas, bound), search, cap))
-    if not found:
-        return None
-    wanted = min(max(plan.predicted.tokens_per_s for plan, *_ in found), target or math.inf)
-    if wanted * EQUAL < target and len(searches) > 1:  # the price was set by links that flatter
-        return fastest_plan(work, budget)
-    plan, search, cap = min(
-        (entry for entry in found if entry[0].predicted.tokens_per_s * EQUAL >= wanted),
-        key=lambda entry: entry[0].predicted.usd_per_hour,
-    )
-    if search is not searches[0] and not near:
-        bound = round(work.step_tokens / searches[0].fastest(cap)[1], 2)
-        predicted = plan.predicted.model_copy(update={"upper_bound_tokens_per_s": bound})
-        plan = plan.model_copy(update={"predicted": predicted})
-    return plan
+    return _safest(work, lambda part: _fastest(part, budget, target, near, layouts), target)
 
 
 def _published_plan(work: Workload) -> Plan | None:
@@ -108,7 +133,7 @@ def make_plan(
 
     def best_for(work: Workload) -> Plan | None:
         if method == "paper" and cluster.gpus > 1:
-            return _published_plan(work)
+            return _safest(work, _published_plan, 0)
         return fastest_plan(work, (budget or math.inf) - services, target or 0)
 
     plan, engines = best_for(work), {pool.engine for pool in cluster.pools.values()}

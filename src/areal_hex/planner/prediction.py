@@ -1,5 +1,6 @@
 """A design is put on devices, timed over their real links, and written up as a plan."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +12,11 @@ from areal_hex.costs.basis import ROUGH, Side, basis
 from areal_hex.costs.hardware import GB
 from areal_hex.costs.lengths import filtered_share, lengths_of
 from areal_hex.costs.links import Update
+from areal_hex.costs.preemption import mean_step, trainer_risk, working_share
 from areal_hex.costs.rounding import rounded
 from areal_hex.costs.steps import Links, links_of
 from areal_hex.planner.generation import Generators, Held
+from areal_hex.planner.memory import Frame
 from areal_hex.planner.pipelines import Pipeline
 from areal_hex.planner.placement import place
 from areal_hex.planner.replicas import Kind, replica_memory
@@ -112,16 +115,51 @@ def _generator(work: Workload, kind: Kind, load: Load) -> Generator:
 
 def write_up(work: Workload, pipeline: Pipeline, replicas: Sequence[Kind], bound: float) -> Plan:
     """`bound` is a step time that no plan reaches."""
+    devices = place(work.cluster, pipeline, replicas)
+    plan = _write_up(work, pipeline, replicas, *devices, bound)
+    assert plan
+    return plan
+
+
+def predict_again(work: Workload, plan: Plan) -> Plan | None:
+    """The same trainer and replicas on other work, with the loads that suit it."""
+    trainer, stages, replicas = plan.trainer, plan.trainer.stages, plan.generators
+    frame = Frame(stages[0].dp, trainer.cp, trainer.ep, trainer.pack_tokens, trainer.recompute)
+    return _write_up(
+        work,
+        Pipeline(frame, tuple(Kind(stage.pool, stage.tp) for stage in stages), ()),
+        [Kind(replica.pool, replica.tp) for replica in replicas],
+        [stage.devices for stage in stages],
+        [replica.devices for replica in replicas],
+        math.inf,
+        [stage.layers for stage in stages],
+    )
+
+
+def _write_up(
+    work: Workload,
+    pipeline: Pipeline,
+    replicas: Sequence[Kind],
+    stage_devices: Sequence[Sequence[str]],
+    replica_devices: Sequence[Sequence[str]],
+    bound: float,
+    layers: Sequence[int] = (),
+) -> Plan | None:
     job, cluster, frame = work.job, work.cluster, pipeline.frame
-    stage_devices, replica_devices = place(cluster, pipeline, replicas)
     links = links_of(cluster, stage_devices, replica_devices)
-    timing = time_step(work, pipeline, replicas, links)
-    assert timing
-    split, mean_step = timing.split, timing.step
+    if not (timing := time_step(work, pipeline, replicas, links, layers)):
+        return None
+    risk = trainer_risk(work.pools[kind.pool] for kind in pipeline.kinds)
+    split, step = timing.split, mean_step(job, risk, timing.step)
+    over_run, undisturbed = step, timing
+    if any(work.pools[kind.pool].preemptible for kind in replicas):
+        pools = {n: p.model_copy(update={"preemptible": False}) for n, p in work.pools.items()}
+        calm = replace(work, pools=pools)
+        undisturbed = time_step(calm, pipeline, replicas, links, split.layers) or timing
     if job.lengths.final_response_mean:  # Simpson's rule, over the run's start, middle and end
         ends = [replace(work, lengths=lengths_of(job, work.shape, at)) for at in (0, 1)]
         timings = [time_step(end, pipeline, replicas, links, split.layers) for end in ends]
-        mean_step = (4 * timing.step + sum(end.step for end in timings if end)) / 6
+        over_run = (4 * step + sum(mean_step(job, risk, end.step) for end in timings if end)) / 6
 
     stages = [
         Stage(
@@ -144,8 +182,9 @@ def write_up(work: Workload, pipeline: Pipeline, replicas: Sequence[Kind], bound
     ]
     sides: dict[Side, Sequence[Stage | Generator]] = {"training": stages, "generation": generators}
     devices = sorted({device for parts in sides.values() for p in parts for device in p.devices})
-    usd = sum(work.pools[node_of(device).pool].usd_per_gpu_hour for device in devices)
-    usd += cluster.services.usd_per_hour
+    held = [work.pools[node_of(device).pool] for device in devices]
+    usd = sum(pool.usd_per_gpu_hour for pool in held) + cluster.services.usd_per_hour
+    paid = usd - sum(pool.usd_per_gpu_hour * (1 - working_share(pool)) for pool in held)
     bases = [
         basis(work.pools[name], side)
         for side, parts in sides.items()
@@ -154,7 +193,7 @@ def write_up(work: Workload, pipeline: Pipeline, replicas: Sequence[Kind], bound
     if filtered_share(job) or (job.max_staleness and not job.generation.interruptible):
         bases.append(ROUGH)
     weakest = max(bases, key=lambda found: found.likely_error)
-    rate, hours = work.step_tokens / timing.step, job.steps * mean_step / 3600
+    rate, hours = work.step_tokens / step, job.steps * over_run / 3600
     return Plan(
         job=job,
         cluster=cluster,
@@ -170,18 +209,19 @@ def write_up(work: Workload, pipeline: Pipeline, replicas: Sequence[Kind], bound
         generators=tuple(generators),
         predicted=Predicted(
             tokens_per_s=rounded(rate),
-            upper_bound_tokens_per_s=rounded(work.step_tokens / bound),
-            step_seconds=rounded(timing.step),
+            upper_bound_tokens_per_s=rounded(work.step_tokens / mean_step(job, work.risk, bound)),
+            step_seconds=rounded(step),
             bottleneck=timing.bottleneck,
             usd_per_hour=rounded(usd),
-            usd_per_million_tokens=rounded(usd / 3600 / rate * 1e6),
+            usd_per_million_tokens=rounded(paid / 3600 / rate * 1e6),
             generation_seconds=rounded(timing.generation),
             training_seconds=rounded(split.seconds),
             weight_seconds=rounded(timing.update.hold),
             weight_lag_seconds=rounded(timing.update.lag),
             reward_seconds=rounded(work.reward_seconds),
             run_hours=rounded(hours),
-            run_usd=rounded(hours * usd),
+            run_usd=rounded(hours * paid),
+            preemption_loss=round(max(1 - undisturbed.step / step, 0), 4),
             basis=weakest.source,
             likely_error=weakest.likely_error,
         ),

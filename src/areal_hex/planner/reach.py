@@ -65,17 +65,18 @@ def reaches(work: Workload) -> list[Reach]:
             )
             parts[tuple(nodes)] = speed
     families = [(pool.device, pool.gpu.vendor) for pool in pools]
+    trains = np.array([name not in work.not_training for name in work.pools])
     return [
         Reach(
             nodes,
             node,
-            nodes * node * [other != family for other in families],
+            nodes * node * ~(trains & [other == family for other in families]),
             links,
             speed,
             _twins(work, nodes, links),
         )
         for nodes, speed in ((np.array(part), speed) for part, speed in parts.items())
-        for family in dict.fromkeys(itertools.compress(families, nodes))
+        for family in dict.fromkeys(itertools.compress(families, nodes * trains))
     ]
 
 

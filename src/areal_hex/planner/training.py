@@ -155,6 +155,8 @@ def split_layers(
         memories.append(functools.partial(memory.total, tables=tables, following=following))
     if not all(finishes) or sum(map(len, finishes)) < total:
         return None
+    if any(n > len(row) for n, row in zip(layers, finishes, strict=False)):
+        return None
     if not layers:
         # Every stage has a first layer. The others go where they would finish soonest.
         others = sorted((at, stage) for stage, row in enumerate(finishes) for at in row[1:])

@@ -1,11 +1,13 @@
 """What one training step asks of the hardware, and which pools can serve it."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 from areal_hex.costs.lengths import Lengths, filtered_share, lengths_of
 from areal_hex.costs.links import Update, weight_update
 from areal_hex.costs.passes import GRADIENT_PASSES, Passes, ahead, learning
-from areal_hex.spec.cluster import Cluster, Engine, Pool
+from areal_hex.costs.preemption import trainer_risk
+from areal_hex.spec.cluster import Cluster, Engine, Pool, Preemption
 from areal_hex.spec.errors import InputError, suggestion
 from areal_hex.spec.job import BYTES_PER_VALUE, Job, Precision
 from areal_hex.spec.model import ModelShape
@@ -23,6 +25,8 @@ class Workload:
     pools: dict[str, Pool]
     """Those that compute in `precision`."""
     lengths: Lengths
+    not_training: frozenset[str] = frozenset()
+    """Pools that are preempted too often for the trainer."""
 
     @property
     def value_bytes(self) -> int:
@@ -53,6 +57,29 @@ class Workload:
     @property
     def left_out(self) -> list[str]:
         return [name for name in self.cluster.pools if name not in self.pools]
+
+    @property
+    def risk(self) -> Preemption | None:
+        """The worst that the trainer can meet."""
+        names = self.job.placement.stages or self.pools.keys() - self.not_training
+        return trainer_risk(pool for name, pool in self.pools.items() if name in names)
+
+    def by_risk(self) -> list[list["Workload"]]:
+        """With a trainer that is never preempted. Failing that, one for each risk it can have."""
+        risky = {name: pool.preemption for name, pool in self.pools.items() if pool.preemptible}
+        if not risky or self.job.placement.stages:
+            return [[self]]
+        barred = dict.fromkeys(
+            frozenset(
+                name
+                for name, risk in risky.items()
+                if risk.every_hours < one.every_hours or risk.back_minutes > other.back_minutes
+            )
+            for one, other in itertools.product(risky.values(), repeat=2)
+        )
+        safe = [frozenset(risky)] * (len(risky) < len(self.pools))
+        tiers = safe, [names for names in barred if len(names) < len(risky)]
+        return [[replace(self, not_training=names) for names in tier] for tier in tiers]
 
     def shortest_step(self, held: float) -> float:
         """With generators of any speed, and a trainer that is `held` so many seconds a step."""

@@ -67,6 +67,21 @@ def _remark(plan: Plan, pool: Pool) -> str:
     return " (no bf16: see `precision: fp16`)"
 
 
+def _preemption(plan: Plan) -> str:
+    used = {part.pool: plan.cluster.pools[part.pool] for part in plan.parts}
+    expected = ", ".join(
+        f"{name} every {duration(3600 * pool.preemption.every_hours)} "
+        f"for {duration(60 * pool.preemption.back_minutes)}"
+        for name, pool in used.items()
+        if pool.preemptible
+    )
+    trains = any(used[stage.pool].preemptible for stage in plan.trainer.stages)
+    return expected and (
+        f"{expected}; that costs {plan.predicted.preemption_loss:.1%} of the speed, which is counted"
+        + (". The trainer is at risk too, and then goes back to a checkpoint" if trains else "")
+    )
+
+
 def print_plan(plan: Plan) -> None:
     predicted, job, pools, trainer = plan.predicted, plan.job, plan.cluster.pools, plan.trainer
     size = f"{plan.shape.parameters / 1e9:.3g}B parameters in {plan.precision}"
@@ -108,6 +123,8 @@ def print_plan(plan: Plan) -> None:
         + (AS_IF_INTERRUPTIBLE if job.max_staleness and not job.generation.interruptible else "")
         + ("" if job.lengths.response_mean else GUESSED_LENGTHS),
     }
+    if preemption := _preemption(plan):
+        facts["Preemption"] = preemption
     if filtered:
         guess = ", a guess: set lengths.filtered_share" * (job.lengths.filtered_share is None)
         facts["Filtered"] = f"{filtered:.0%} of the groups are generated and not trained{guess}"

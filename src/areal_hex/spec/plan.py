@@ -82,7 +82,7 @@ class Trainer(Section):
 class Generator(Section):
     """`number` names it, and is by default its place in the plan. A run never reuses one."""
 
-    number: int | None = Field(None, ge=0)
+    number: int | None = Field(None, ge=0, exclude_if=lambda number: number is None)
     pool: str
     engine: Engine
     tp: Count
@@ -107,6 +107,7 @@ class Predicted(Section):
     reward_seconds: float
     run_hours: float
     run_usd: float
+    preemption_loss: float = 0
     basis: str
     likely_error: float
 
