@@ -13,8 +13,9 @@ from areal_hex.costs.fitting import fit_logarithms
 from areal_hex.costs.rounding import rounded
 from areal_hex.spec.cluster import Cluster, Correction, Link
 from areal_hex.spec.job import MOST_FILTERED, Job, Lengths
-from areal_hex.spec.records import TrainerTiming
-from areal_hex.spec.run import RunFolder
+from areal_hex.spec.records import StepRecord, TrainerTiming
+
+History = tuple[Job, Sequence[StepRecord]]
 
 TERMS = [name for name in Correction.model_fields if name != "likely_error"]
 PULL = 0.03  # of each factor towards the others, which decides what the runs leave open
@@ -96,22 +97,23 @@ def with_grading(cluster: Cluster, steps: Sequence[TrainerTiming]) -> Cluster:
     return cluster.model_copy(update={"services": services})
 
 
-def _filtered_share(runs: Sequence[RunFolder]) -> float | None:
-    runs = [run for run in runs if run.plan.job.algorithm.dynamic_sampling]
-    filtered = sum(step.filtered_groups for run in runs for step in run.steps())
-    trained = sum(run.plan.job.batch.prompts * len(run.steps()) for run in runs)
+def _filtered_share(runs: Sequence[History]) -> float | None:
+    runs = [(job, steps) for job, steps in runs if job.algorithm.dynamic_sampling]
+    filtered = sum(step.filtered_groups for _, steps in runs for step in steps)
+    trained = sum(job.batch.prompts * len(steps) for job, steps in runs)
     return min(round(filtered / (filtered + trained), DIGITS), MOST_FILTERED) if trained else None
 
 
-def measured_lengths(job: Job, runs: Sequence[RunFolder]) -> Lengths:
+def measured_lengths(job: Job, runs: Sequence[History]) -> Lengths:
     """Only the keys that the runs show. Responses cut off early do not show their length."""
-    longest, shown = job.generation.max_new_tokens, []
-    for run in runs:
-        steps, cut = run.steps(), run.plan.job.generation.max_new_tokens
+    longest = job.generation.max_new_tokens
+    shown: list[StepRecord] = []
+    for own, steps in runs:
+        cut = own.generation.max_new_tokens
         truncated = fmean(step.truncated / step.responses for step in steps)
         if cut == longest or (cut < longest and truncated <= FEW_TRUNCATED):
             shown += steps
-    values = {"prompt_mean": fmean(step.prompt_mean for run in runs for step in run.steps())}
+    values = {"prompt_mean": fmean(step.prompt_mean for _, steps in runs for step in steps)}
     if shown:
         counts = np.array([step.responses for step in shown])
         means = np.array([step.response_tokens + step.observed_tokens for step in shown]) / counts

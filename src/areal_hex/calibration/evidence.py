@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -19,13 +19,15 @@ from areal_hex.costs.steps import TrainerCost
 from areal_hex.spec.cluster import Cluster
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.job import BYTES_PER_VALUE
-from areal_hex.spec.plan import Generator, node_of
-from areal_hex.spec.records import GeneratorTiming, TrainerTiming
-from areal_hex.spec.run import RunFolder
+from areal_hex.spec.plan import Generator, Plan, node_of
+from areal_hex.spec.records import GeneratorTiming, StepRecord, Timing, TrainerTiming
+from areal_hex.spec.run import Attempt, RunFolder
+from areal_hex.wire.messages import TRAINER
 
 LAST_STEPS = 12
 SMALLEST_BYTES = 4e6  # below this, moving the weights shows only latency
 LEAST_HOST_SHARE = 0.05
+HUNG = 2  # a generator that took so many times as long as its like was away, and not slow
 
 
 class Times(NamedTuple):
@@ -45,34 +47,59 @@ class Speed(Struct):
     gb_per_s: float
 
 
-class Evidence:
-    """From the last steps of a run's last attempt. Its first step only warms up."""
+def hosts_of(attempt: Attempt) -> dict[str, str]:
+    return {name: node.host for node in attempt.nodes() for name in node.pids}
 
-    def __init__(self, run: RunFolder) -> None:
-        self._plan, self._attempt = run.plan, run.attempts()[-1]
-        timings, self._records = self._attempt.timings(), {s.step: s for s in run.steps()}
+
+class Evidence:
+    """From the last steps of an attempt's last round. Its first step only warms up.
+
+    `hosts` are by process. Generators that the plan no longer has are left out.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        records: Sequence[StepRecord],
+        timings: Sequence[Timing],
+        hosts: Mapping[str, str],
+    ) -> None:
+        self._plan, self._replicas, self._hosts = plan, plan.numbered, hosts
+        self._records = {record.step: record for record in records}
+        rounds = (n for n, t in enumerate(timings) if getattr(t, "role", None) == TRAINER)
+        timings = timings[max(rounds, default=0) :]
         steps = [t for t in timings if isinstance(t, TrainerTiming) and t.step in self._records]
-        self.steps = steps[1:][-LAST_STEPS:]
+        self.steps_done, self.steps = len(steps), steps[1:][-LAST_STEPS:]
         first = self.steps[0].step - 1 if self.steps else 0
         self._versions = [
-            t for t in timings if isinstance(t, GeneratorTiming) and t.version >= first
+            t
+            for t in timings
+            if isinstance(t, GeneratorTiming) and t.version >= first and t.replica in self._replicas
         ]
-        if not self.steps or not self._versions:
+        self.suffices = bool(self.steps and self._versions)
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Evidence":
+        attempt = run.attempts()[-1]
+        found = cls(run.plan, run.steps(), attempt.timings(), hosts_of(attempt))
+        if not found.suffices:
             raise InputError(
-                f"{run.path}: its last attempt did {len(steps)} steps, too few to calibrate from; "
-                "let it run for at least max_staleness + 3"
+                f"{run.path}: since it last started, it did {found.steps_done} steps, "
+                "too few to calibrate from; let it run for at least max_staleness + 3"
             )
+        return found
 
     def times(self) -> Iterator[Times]:
         kinds = defaultdict(list)
         for timing in self._versions:
-            replica = self._plan.generators[timing.replica]
+            replica = self._replicas[timing.replica]
             if timing.tokens and min(timing.seconds, timing.response_seconds) > 0:
                 kinds[replica.pool, replica.engine, replica.tp].append(timing)
         for timings in kinds.values():
-            replica = self._plan.generators[timings[0].replica]
-            fields = GeneratorTiming.__struct_fields__
+            replica, fields = self._replicas[timings[0].replica], GeneratorTiming.__struct_fields__
             columns = {name: np.array([getattr(t, name) for t in timings]) for name in fields}
+            slowness = columns["seconds"] / self._generation(replica, columns, self._plan.cluster)
+            columns = {k: v[slowness <= HUNG * np.median(slowness)] for k, v in columns.items()}
             predict = functools.partial(self._generation, replica, columns)
             yield Times("generation", frozenset([replica.pool]), columns["seconds"], predict)
         pools = frozenset(stage.pool for stage in self._plan.trainer.stages)
@@ -118,7 +145,7 @@ class Evidence:
         if size < SMALLEST_BYTES or not updates:
             return
         for timing in updates:
-            replica = plan.generators[timing.replica]
+            replica = self._replicas[timing.replica]
             precision = generation_precision(plan.job, plan.precision, replica.engine)
             swapped = held_bytes(plan.shape, precision) / replica.tp
             yield Speed("swap", (replica.pool,), swapped / GB / timing.swap_seconds)
@@ -144,9 +171,9 @@ class Evidence:
         if others:
             return "network", tuple(sorted({sender.pool, *others}))
         on_cpu = plan.cluster.pools[sender.pool].device == "cpu"
-        if len({node.host for node in self._attempt.nodes()}) == 1:
+        hosts = self._hosts
+        if len(set(hosts.values())) == 1:
             return ("in_node", (sender.pool,)) if on_cpu else None
-        hosts = {pid: node.host for node in self._attempt.nodes() for pid in node.pids}
-        crossed = any(hosts[name] != hosts["trainer-0"] for name in hosts if "generator" in name)
+        crossed = any(hosts[n] != hosts.get("trainer-0") for n in hosts if "generator" in n)
         # Weights go over TCP, which says nothing of the network that NCCL would use.
         return ("network", (sender.pool,)) if crossed and on_cpu else None

@@ -46,16 +46,18 @@ def _write(path: Path, section: Section) -> str:
 
 def calibrate_from(plan: Plan, runs: Sequence[RunFolder], folder: Path) -> Result:
     before = plan.cluster
+    clusters = [earlier.cluster for earlier in runs[0].plans()]  # re-planning corrects them
     for run in runs:
-        if run.plan.cluster != before:
+        if not any(earlier.cluster in clusters for earlier in run.plans()):
             raise InputError(f"{run.path} ran on another cluster file than {runs[0].path}")
-    evidence = [Evidence(run) for run in runs]
+    evidence = [Evidence.of(run) for run in runs]
     times = [found for run in evidence for found in run.times()]
     speeds = median_speeds(found for run in evidence for found in run.speeds())
     cluster = corrected_cluster(before, times, speeds)
     graded = [run.plan.job.rewards == plan.job.rewards for run in runs]
     cluster = with_grading(cluster, [s for run in compress(evidence, graded) for s in run.steps])
-    lengths = measured_lengths(plan.job, runs).model_dump(exclude_none=True)
+    measured = measured_lengths(plan.job, [(run.plan.job, run.steps()) for run in runs])
+    lengths = measured.model_dump(exclude_none=True)
     job = plan.job.model_copy(update={"lengths": plan.job.lengths.model_copy(update=lengths)})
 
     sides = []

@@ -114,6 +114,7 @@ class Generators:
         alone = lengths.prompt + self._passes[:-1].clip(0, self._longest) * (staleness == 0)
         for number, (kind, cache) in enumerate(self.caches.items()):
             pool, most = work.pools[kind.pool], _most_running(work, cache, staleness)
+            most = min(most, dict(work.slots).get(kind, most))
             precision = generation_precision(work.job, work.precision, engine := work.engine(pool))
             cost = decode_cost(work.shape, pool, engine, precision, kind.tp)
             prompts = cost.prefill_seconds(own_prompt, lengths.prompt / 2) / lengths.response

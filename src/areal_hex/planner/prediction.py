@@ -1,7 +1,7 @@
 """A design is put on devices, timed over their real links, and written up as a plan."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -121,9 +121,14 @@ def write_up(work: Workload, pipeline: Pipeline, replicas: Sequence[Kind], bound
     return plan
 
 
-def predict_again(work: Workload, plan: Plan) -> Plan | None:
-    """The same trainer and replicas on other work, with the loads that suit it."""
+def predict_again(work: Workload, plan: Plan, as_running: bool = False) -> Plan | None:
+    """The same trainer and replicas on other work. `as_running`, they cannot take more at once."""
     trainer, stages, replicas = plan.trainer, plan.trainer.stages, plan.generators
+    if as_running:
+        slots = defaultdict(list)
+        for replica in replicas:
+            slots[replica.pool, replica.tp].append(replica.max_running)
+        work = replace(work, slots=tuple((kind, sum(n) // len(n)) for kind, n in slots.items()))
     frame = Frame(stages[0].dp, trainer.cp, trainer.ep, trainer.pack_tokens, trainer.recompute)
     return _write_up(
         work,

@@ -26,7 +26,9 @@ class Workload:
     """Those that compute in `precision`."""
     lengths: Lengths
     not_training: frozenset[str] = frozenset()
-    """Pools that are preempted too often for the trainer."""
+    """Pools that the trainer must stay off."""
+    slots: tuple[tuple[tuple[str, int], int], ...] = ()
+    """By pool and tp, the `max_running` of replicas that have started already."""
 
     @property
     def value_bytes(self) -> int:
@@ -79,7 +81,10 @@ class Workload:
         )
         safe = [frozenset(risky)] * (len(risky) < len(self.pools))
         tiers = safe, [names for names in barred if len(names) < len(risky)]
-        return [[replace(self, not_training=names) for names in tier] for tier in tiers]
+        return [
+            [replace(self, not_training=self.not_training | names) for names in tier]
+            for tier in tiers
+        ]
 
     def shortest_step(self, held: float) -> float:
         """With generators of any speed, and a trainer that is `held` so many seconds a step."""

@@ -77,7 +77,7 @@ def _preemption(plan: Plan) -> str:
     )
     trains = any(used[stage.pool].preemptible for stage in plan.trainer.stages)
     return expected and (
-        f"{expected}; that costs {plan.predicted.preemption_loss:.1%} of the speed, which is counted"
+        f"{expected}; the figures count a loss of {plan.predicted.preemption_loss:.1%} to that"
         + (". The trainer is at risk too, and then goes back to a checkpoint" if trains else "")
     )
 
