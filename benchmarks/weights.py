@@ -17,8 +17,8 @@ import time
 from pathlib import Path
 from statistics import fmean, median
 
+from areal_hex.launcher.children import MODULES
 from areal_hex.launcher.environment import CPU_TUNING
-from areal_hex.launcher.node import MODULES
 from areal_hex.launcher.prepare import MODEL_FILES, prepare
 from areal_hex.planner.making import make_plan
 from areal_hex.spec.cluster import Cluster

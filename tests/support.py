@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import subprocess
 import sys
 import time
@@ -11,9 +12,11 @@ import psutil
 import yaml
 
 from areal_hex.planner.making import make_plan
+from areal_hex.report.status import read_status
 from areal_hex.spec.cluster import Cluster
 from areal_hex.spec.job import Job
 from areal_hex.spec.model import load_shape
+from areal_hex.spec.run import RunFolder
 
 ROOT = Path(__file__).parents[1]
 COMMAND = str(Path(sys.executable).with_name("areal-hex"))
@@ -110,12 +113,30 @@ def wait_for_steps(run, count):
     wait_until(reached)
 
 
+def stand_ins(folder):
+    """The cluster file's `python`, for roles that only pretend."""
+    command = shlex.join([sys.executable, str(ROOT / "tests/stand_in.py")])
+    (script := folder / "stand-in").write_text(f'#!/bin/bash\nexec {command} "$@"\n')
+    script.chmod(0o755)
+    return dict.fromkeys(("controller", "generator", "trainer", "reward"), str(script))
+
+
+def events_of(run, kind):
+    return [event.text for event in RunFolder(run).events() if event.kind == kind]
+
+
+def pids_of(run):
+    """Of the roles that run, as `status` gives them."""
+    roles = read_status(RunFolder(run)).roles
+    return {role.name: role.pid for role in roles if role.state == "running"}
+
+
 def processes_of(run):
     """The live processes of a run's roles, and all that those started."""
     found = []
-    for role in cli_json("status", run)["roles"]:
-        process = psutil.Process(role["pid"])
+    for process in map(psutil.Process, pids_of(run).values()):
         found += [process, *process.children(recursive=True)]
+    assert found
     return found
 
 

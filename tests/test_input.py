@@ -181,9 +181,9 @@ def test_site_words_reach_the_script_as_text(command, tmp_path):
 
 @pytest.mark.parametrize(
     ("limit", "advice"),
-    [("0:01", "before the first checkpoint"), ("1-0", "areal-hex resume"), ("0", None)],
+    [("0:01", "requeued before each limit"), ("1-0", None), ("0", None)],
 )
-def test_a_run_longer_than_its_time_limit_draws_a_warning(limit, advice, command):
+def test_a_time_limit_of_too_few_steps_draws_a_warning(limit, advice, command):
     cluster = CLUSTER.replace("2}", f"2, slurm: {{time: '{limit}'}}}}")
     code, output = command(*DRY_RUN, "--set", "steps=1000000", cluster=cluster)
     assert code == 0 and ("pools.a.slurm.time" in output) == bool(advice)

@@ -1,5 +1,6 @@
 """Whole runs on this machine, through the command line."""
 
+import contextlib
 import json
 import os
 import signal
@@ -14,7 +15,9 @@ from support import (
     check_history,
     cli,
     cli_json,
+    events_of,
     local_cluster,
+    pids_of,
     processes_of,
     read_lines,
     wait_for_steps,
@@ -174,7 +177,7 @@ def test_stop_crash_and_resume_train_every_prompt_once(launch, run, tmp_path):
     assert all_gone(processes)
     saved = read_lines(run / "metrics.jsonl")
 
-    cli("resume", run, "--no-wait")
+    cli("resume", run, "--no-wait", "--set", "max_restarts=0")
     wait_for_steps(run, len(saved) + 2)
     processes, status = processes_of(run), cli_json("status", run)
     assert status["state"] == "running"
@@ -218,21 +221,31 @@ def test_a_reward_that_always_fails_ends_the_run_with_its_reason(launch):
     assert status["state"] == "failed" and "KeyError: 'label'" in status["cause"]
 
 
-def test_a_hung_role_ends_the_run_and_is_named(launch, run):
+def test_a_run_outlives_a_hang_and_two_deaths(launch, run):
     """Rule 7, and rule 8 while the run is up: nothing listens beyond the loopback address."""
-    launch("--no-wait", steps=100_000, timeouts={"stall_seconds": 6})
+    launch("--no-wait", steps=100_000, timeouts={"silence_seconds": 6})
     wait_for_steps(run, 1)
     processes = processes_of(run)
     listening = [
         c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN
     ]
     assert listening and set(listening) == {"127.0.0.1"}
-    roles = cli_json("status", run)["roles"]
-    os.kill(next(role["pid"] for role in roles if role["role"] == "reward"), signal.SIGSTOP)
-    wait_until(lambda: (run / "attempts/1/outcome.json").exists(), seconds=60)
+    first = pids_of(run)
+    os.kill(first["reward"], signal.SIGSTOP)
+    os.kill(first["generator-0"], signal.SIGKILL)
+    wait_until(lambda: len(events_of(run, "restart")) == 2, seconds=60)
+    wait_for_steps(run, len(read_lines(run / "metrics.jsonl")) + 10)
+    assert pids_of(run)["trainer-0"] == first["trainer-0"]
+
+    processes += processes_of(run)
+    os.kill(first["trainer-0"], signal.SIGKILL)
     assert all_gone(processes)
-    cause = cli_json("status", run)["cause"]
-    assert "no progress for 6 s" in cause and "reward for the rewards of" in cause
+    wait_until((run / "attempts/1/rounds/2/trainer.ready").exists)
+    wait_for_steps(run, len(read_lines(run / "metrics.jsonl")) + 2)
+    status = cli_json("stop", run)
+    assert (status["state"], status["round"], status["restarts"]) == ("stopped", 2, 3)
+    assert "trainer-0: killed by signal 9" in events_of(run, "round")[0]
+    check_history(run, steps=status["step"], prompts=4, max_staleness=2)
 
 
 @pytest.mark.parametrize("victim", ["command", "agent"])
@@ -245,7 +258,9 @@ def test_nothing_outlives_the_processes_in_charge(victim, tmp_path, tiny_model, 
         [COMMAND, "launch", job, "--cluster", cluster, "--run-dir", run, "--json"]
     ) as command:
         wait_until(lambda: (run / "attempts/1/rounds/1/controller.address").exists())
-        processes = processes_of(run)
+        for process in (processes := processes_of(run)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
         agent = json.loads((run / "attempts/1/launch.json").read_text())["owner"]["pid"]
         os.kill(command.pid if victim == "command" else agent, signal.SIGKILL)
         assert command.wait(30) == (-signal.SIGKILL if victim == "command" else 1)

@@ -14,6 +14,7 @@ from support import (
     check_history,
     cli,
     cli_json,
+    events_of,
     processes_of,
     wait_for_steps,
     wait_until,
@@ -161,9 +162,11 @@ def test_a_job_over_named_nodes_and_a_cancelled_one_leave_nothing(
         patch.setenv("SQUEUE_PARTITION", "cpu")  # a user's own filter must not hide our jobs
         assert cli_json("status", run)["state"] == "running"
     ask("scancel", roles["generator-0"]["job_id"])
+    wait_until(lambda: events_of(run, "given up"), seconds=60)
+    ask("scancel", roles["trainer-0"]["job_id"])
     wait_until(lambda: not ask("squeue", "--noheader"), seconds=60)
     status = cli_json("status", run)
-    assert status["state"] == "failed" and "generator-h20: got SIGTERM" in status["cause"]
+    assert status["state"] == "stopped" and "was cancelled" in status["cause"]
     assert all_gone(processes)
 
 
@@ -181,14 +184,13 @@ def occupied(partition, nodes, tmp_path):
 
 def test_a_pool_that_never_starts_ends_the_run_and_stop_clears_the_queue(tmp_path, tiny_model, run):
     placement = {"stages": ["h20"], "dp": 1, "tp": 1, "generator_pools": ["h800"]}
-    job = write_job(
-        tmp_path, tiny_model("llama"), placement=placement, timeouts={"start_seconds": 5}
-    )
+    limits = {"timeouts": {"start_seconds": 5}, "max_restarts": 0}
+    job = write_job(tmp_path, tiny_model("llama"), placement=placement, **limits)
     with occupied("h800", 2, tmp_path) as blocker:
         status = cli_json(
             "launch", job, "--cluster", two_pools(tmp_path), "--run-dir", run, "--wait", expect=1
         )
-        assert "generator-0" in status["cause"] and "did not start within 5 s" in status["cause"]
+        assert "5 s (timeouts.start_seconds)" in status["cause"]
         assert ask("squeue", "-h", "-o", "%i").split() == [blocker]
 
         cli("resume", run, "--set", "timeouts.start_seconds=300")
@@ -215,7 +217,8 @@ def test_a_gpu_pool_without_a_gpu_fails_and_never_uses_the_cpu(tmp_path, tiny_mo
     cluster = two_pools(
         tmp_path, pool={"device": "cuda"}, words={"setup": ["export CUDA_VISIBLE_DEVICES=99"]}
     )
-    job = write_job(tmp_path, tiny_model("llama"), placement={"stages": ["h20"], "dp": 1, "tp": 1})
+    placement = {"stages": ["h20"], "dp": 1, "tp": 1}
+    job = write_job(tmp_path, tiny_model("llama"), placement=placement, max_restarts=0)
     status = cli_json("launch", job, "--cluster", cluster, "--run-dir", run, "--wait", expect=1)
     assert "needs a GPU" in status["cause"] and not ask("squeue", "--noheader")
 

@@ -21,6 +21,7 @@ KEEP_PLACEMENT = {
     "generation": {"temperature"},
     **dict.fromkeys(("reward", "environment", "evaluation", "steps", "seed"), True),
     **dict.fromkeys(("optimizer", "checkpoint", "replanning", "timeouts"), True),
+    **dict.fromkeys(("max_restarts", "max_usd"), True),
 }
 
 

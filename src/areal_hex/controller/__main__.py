@@ -1,5 +1,6 @@
 """The loop that drives the state machine: messages in, effects out."""
 
+import contextlib
 import logging
 import time
 
@@ -86,6 +87,8 @@ class Loop:
         self._watchdog.heard(role, message)
         if isinstance(message, Hello):
             logging.info("%s is ready", role)
+            with contextlib.suppress(OSError):  # a full disk is no reason to refuse it
+                self._attempt.mark(f"{role}.ready")
             self._history.append(StartTiming(role, time.monotonic() - self._began))
         if isinstance(message, Hello) and message.generator:
             planned = Generator.model_validate_json(message.generator)

@@ -1,9 +1,9 @@
-"""A plan's processes, gathered into jobs: one for each role, pool and number of GPUs a node."""
+"""A plan's processes, gathered into jobs: by role, pool and number of GPUs a node."""
 
 import math
 import sys
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,9 @@ from areal_hex.spec.reward import BUILT_IN
 from areal_hex.spec.run import RunFolder
 from areal_hex.wire.messages import CONTROLLER, REWARD, generator_name
 
+MOST_GENERATOR_JOBS = 16  # in a pool; past that, a job takes several nodes
+SAVING_GB_PER_S = 0.5  # of a busy shared file system
+REPLANNER_GB = 1
 PROCESS_GB = 6
 REWARD_WORKER_GB = 0.5
 CHECKPOINT_BYTES = 12  # a parameter: ranks share out a snapshot while it is written
@@ -40,6 +43,11 @@ def slurm_of(cluster: Cluster, allocation: Allocation) -> Slurm:
     if allocation.pool:
         return cluster.pools[allocation.pool].slurm
     return cluster.services.slurm or Slurm()
+
+
+def saving_seconds(plan: Plan) -> float:
+    state_gb = plan.shape.parameters * (1 + plan.job.algorithm.critic) * CHECKPOINT_BYTES / 1e9
+    return state_gb / SAVING_GB_PER_S
 
 
 def _python(plan: Plan, role: Role, slurm: Slurm, run: RunFolder) -> list[str]:
@@ -150,7 +158,7 @@ def _add_services(plan: Plan, run: RunFolder, allocation: Allocation) -> None:
     ]
     held_gb = (plan.job.max_staleness + 2) * _batch_gb(plan) / 2
     allocation.memory_gb_per_node += math.ceil(
-        2 + held_gb + services.reward_workers * _grading_gb(plan.job)
+        2 + REPLANNER_GB + held_gb + services.reward_workers * _grading_gb(plan.job)
     )
     allocation.cpus_per_node += services.cpus
     allocation.service_cpus, allocation.usd_per_cpu_hour = services.cpus, services.usd_per_cpu_hour
@@ -164,14 +172,20 @@ def allocate(plan: Plan, run: RunFolder) -> list[Allocation]:
             "all" if local or plan.shares_device else process.role, node_of(process.devices[0])
         ].append(process)
 
-    by_job: defaultdict[tuple[str, str, int], dict[Node, list[_Wanted]]] = defaultdict(dict)
+    generating = Counter(node.pool for role, node in by_node if role == "generator")
+    by_job: defaultdict[tuple[str, str, int, int], dict[Node, list[_Wanted]]] = defaultdict(dict)
     for (role, node), wanted in by_node.items():
         gpus = len({device for process in wanted for device in process.devices})
-        by_job[role, node.pool, gpus][node] = wanted
+        # In powers of two, so that a few nodes more or less leave the other jobs as they are.
+        shift = ((generating[node.pool] - 1) // MOST_GENERATOR_JOBS).bit_length()
+        by_job[role, node.pool, gpus, (node.number >> shift) * (role == "generator")][node] = wanted
     allocations = []
-    for (role, pool, gpus), nodes in by_job.items():
-        siblings = sum(key[:2] == (role, pool) for key in by_job)
-        name = f"{role}-{pool}" + (f"+{gpus}" if siblings > 1 else "")
+    for (role, pool, gpus, _), nodes in by_job.items():
+        name = f"{role}-{pool}"
+        if role == "generator":
+            name += f".{next(iter(nodes.values()))[0].number}"
+        elif sum(key[:2] == (role, pool) for key in by_job) > 1:
+            name += f"+{gpus}"
         allocations.append(_gpu_allocation(plan, run, name, nodes))
 
     if cluster.services.slurm and not local:
@@ -180,7 +194,8 @@ def allocate(plan: Plan, run: RunFolder) -> list[Allocation]:
         )
         own.node_names = list(cluster.services.slurm.nodes[:1])
         allocations.insert(0, own)
-    _add_services(plan, run, allocations[0])
+    preemptible = {name for name, pool in cluster.pools.items() if pool.preemptible}
+    _add_services(plan, run, min(allocations, key=lambda job: job.pool in preemptible))
     for allocation in allocations:
         allocation.interface = "lo" if local else slurm_of(cluster, allocation).interface
         # SLURM reuses job ids, so we recognise our jobs by name as well.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from areal_hex.launcher.allocations import slurm_of
+from areal_hex.launcher.allocations import saving_seconds, slurm_of
 from areal_hex.launcher.slurm import time_limit_seconds
 from areal_hex.rewards.grader import setup_of
 from areal_hex.rewards.loaded import MATHS_PARSER
@@ -20,6 +20,7 @@ from areal_hex.spec.records import Allocation, Process
 from areal_hex.spec.weight_files import check_weights
 
 PROBE_SECONDS = 300
+LEADS_IN_A_LIMIT = 4
 KEYS = ("reward: ", "environment: ")
 FIND_MODULES = """import importlib.util as u, sys
 missing = [name for name in sys.argv[1:] if not u.find_spec(name)]
@@ -39,20 +40,20 @@ def check_local_gpus(plan: Plan) -> None:
 
 
 def time_warning(plan: Plan) -> str | None:
-    """The first job to reach its limit ends the run. To SLURM, a limit of 0 is none."""
-    cluster, job, step_seconds = plan.cluster, plan.job, plan.predicted.step_seconds
-    asked = {f"pools.{part.pool}": cluster.pools[part.pool].slurm for part in plan.parts}
+    """Jobs are requeued at their limit, so it only has to leave time for some steps."""
+    cluster, step_seconds = plan.cluster, plan.predicted.step_seconds
+    asked = {f"pools.{part.pool}": cluster.pools[part.pool].slurm for part in plan.trainer.stages}
     asked |= {"services": cluster.services.slurm} if cluster.services.slurm else {}
+    # To SLURM, a limit of 0 is none.
     seconds, key = min((time_limit_seconds(s.time or "") or math.inf, k) for k, s in asked.items())
-    if cluster.launcher != "slurm" or job.steps * step_seconds <= seconds:
+    run_seconds, lead = plan.job.steps * step_seconds, 2 * (step_seconds + saving_seconds(plan))
+    if cluster.launcher != "slurm" or run_seconds <= seconds or seconds >= LEADS_IN_A_LIMIT * lead:
         return None
-    reached = int(seconds // step_seconds)
-    fix = "Raise it, or carry on from the last checkpoint with `areal-hex resume`"
-    if reached < job.checkpoint.every_steps:
-        fix = "That is before the first checkpoint; raise it, or lower checkpoint.every_steps"
     return (
-        f"the run is predicted to take {job.steps * step_seconds / 3600:,.1f} h, but {key}.slurm."
-        f"time is {asked[key].time}, so SLURM ends it near step {reached} of {job.steps}. {fix}."
+        f"{key}.slurm.time is {asked[key].time}, and the run is predicted to take "
+        f"{run_seconds / 3600:,.1f} h. It saves and is requeued before each limit, but with steps "
+        f"of {step_seconds:,.0f} s, much of each job would go on starting and saving. Raise it to "
+        f"{math.ceil(LEADS_IN_A_LIMIT * lead / 60):,} minutes or more."
     )
 
 

@@ -1,126 +1,173 @@
-"""The node agent: it starts a node's processes, reports the first to fail, and leaves none behind.
+"""The node agent: it keeps a node's processes running, and leaves none behind.
 
-It is the task of every SLURM job, and the whole of a local run.
+It is the task of every SLURM job, and the whole of a local run. One agent also supervises the
+attempt: the one beside the controller, or while that is away, the next that lives.
 """
 
 import contextlib
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
+import threading
 import time
-import uuid
 from pathlib import Path
 
-from areal_hex.launcher import slurm
-from areal_hex.launcher.environment import environment_of
-from areal_hex.launcher.liveness import HEARTBEAT_SECONDS, record_deaths
-from areal_hex.spec.errors import RunError
-from areal_hex.spec.records import Allocation, NodeRecord, Process
-from areal_hex.spec.run import Attempt, last_lines, write_record
-from areal_hex.wire.process import CAUSE_PREFIX
+from msgspec.structs import replace
 
-MODULES = {
-    "controller": "controller",
-    "generator": "generator",
-    "trainer": "trainer",
-    "reward": "rewards",
-}
-POLL_SECONDS = 0.2
-QUEUE_SECONDS = 30
-GRACE_SECONDS = 2
+from areal_hex.launcher import rounds
+from areal_hex.launcher.children import WARNINGS, Child, Children, kill
+from areal_hex.launcher.liveness import HEARTBEAT_SECONDS, is_live
+from areal_hex.launcher.supervisor import Supervisor
+from areal_hex.spec.records import Allocation, Launch, NodeRecord
+from areal_hex.spec.run import Attempt
+from areal_hex.wire.messages import CONTROLLER
+
+POLL_SECONDS = {"local": 0.2, "slurm": 0.5}
 
 
 class Agent:
-    def __init__(self, attempt: Attempt, job: Allocation, node: int, parent: int | None) -> None:
-        self._attempt, self._job, self._node, self._parent = attempt, job, node, parent
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
-        self._started = time.time()
-        self._terminated = False
+    def __init__(self, attempt: Attempt, record: NodeRecord, parent: int | None = None) -> None:
+        self._attempt, self._record, self._parent = attempt.latest(), record, parent
+        self._plan = attempt.run.plan
+        self._silence = self._plan.job.timeouts.silence_seconds
+        self._supervisor: Supervisor | None = None
+        self._replanner: Child | None = None
+        self._replanned = time.monotonic()
+        self._signals: set[int] = set()
+        self._writing = threading.Lock()
 
-    def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+    def run(self, essential: bool) -> None:
+        for number in WARNINGS:
+            signal.signal(number, lambda number, _: self._signals.add(number))
+        if essential and self._attempt.marked(rounds.BEGUN):
+            rounds.interrupt(self._attempt, f"the job {self._record.allocation} has started again")
+        self._report(seen=time.time())
+        threading.Thread(target=self._beat, daemon=True).start()
         with tempfile.TemporaryDirectory(prefix="hex-", ignore_cleanup_errors=True) as scratch:
+            self._children = Children(self._plan.job, scratch)
             try:
-                for process in self._job.nodes[self._node] if not self._attempt.outcome() else ():
-                    self._children[process.name] = self._start(process, scratch)
                 self._watch()
-            except (RunError, OSError) as error:
-                self._attempt.end("failed", f"{self._job.name}: {error}", self._job.log_name)
             finally:
                 self._end_children()
-                self._heartbeat()
-        if self._node == 0 and (launch := self._attempt.launch()):
-            with contextlib.suppress(slurm.SlurmError):  # one that does start will end at once
-                slurm.cancel(launch.allocations, only_pending=True)
+        if self._attempt.outcome() and (self._supervisor or self._elected(self._launch())):
+            (self._supervisor or Supervisor(self._attempt, self._record.job_id)).finish()
+        self._report(ended=True, seen=time.time())
 
-    def _start(self, process: Process, scratch: str) -> subprocess.Popen[bytes]:
-        module = f"areal_hex.{MODULES[process.role]}"
-        place = self._attempt.path, self._attempt.round, process.index, uuid.uuid4().hex[:12]
-        with self._attempt.run.log(process.name).open("ab") as log:
-            log.write(f"--- attempt {self._attempt.path.name} on {socket.gethostname()}\n".encode())
-            log.flush()
-            return subprocess.Popen(
-                [*process.python, "-P", "-m", module, *map(str, place)],
-                env=environment_of(self._job, process, scratch),
-                stdin=subprocess.PIPE,  # its closing tells the child that we have died
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+    def _report(self, **changes: object) -> None:
+        with self._writing:
+            if (record := replace(self._record, **changes)) != self._record:
+                self._attempt.write_node(record)
+                self._record = record
 
-    def _heartbeat(self) -> None:
-        pids = {name: child.pid for name, child in self._children.items()}
-        record = NodeRecord(self._job.name, socket.gethostname(), self._started, time.time(), pids)
-        write_record(self._attempt.nodes_folder / f"{self._job.name}.{self._node}.json", record)
+    def _beat(self) -> None:
+        """In a thread, since the supervisor may wait long for SLURM."""
+        while True:
+            time.sleep(min(HEARTBEAT_SECONDS, self._silence / 4))
+            with contextlib.suppress(OSError):
+                self._report(seen=time.time())
+
+    def _launch(self) -> Launch:
+        launch = self._attempt.launch()
+        assert launch
+        return launch
 
     def _watch(self) -> None:
-        next_heartbeat, next_query = 0.0, time.monotonic() + QUEUE_SECONDS
-        while not self._attempt.outcome():
-            exited = [name for name, child in self._children.items() if child.poll() is not None]
-            if self._terminated or (
-                exited and self._children[exited[0]].returncode == -signal.SIGTERM
-            ):
-                time.sleep(POLL_SECONDS)  # SLURM signals a job's processes one by one
-            if self._terminated:
-                why = ": cancelled, preempted or out of time" if self._job.job_id else ""
-                raise RunError(f"got SIGTERM{why}")
-            if self._parent and os.getppid() != self._parent:
-                raise RunError("the command that waited for this run was killed")
-            if exited:
-                first = min(exited, key=lambda name: self._children[name].returncode)
-                self._attempt.end("failed", f"{first}: {self._cause(first)}", first)
-            if time.monotonic() > next_heartbeat:
-                self._heartbeat()
-                next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-            if self._node == 0 and time.monotonic() > next_query:
-                record_deaths(self._attempt)
-                next_query = time.monotonic() + QUEUE_SECONDS
-            time.sleep(POLL_SECONDS)
+        worked = time.monotonic()
+        while True:
+            try:
+                if not self._tick():
+                    return
+                worked = time.monotonic()
+            except OSError:  # a shared file system's errors often pass
+                if time.monotonic() - worked > self._silence:
+                    raise
+            time.sleep(POLL_SECONDS[self._plan.cluster.launcher])
 
-    def _cause(self, name: str) -> str:
-        code = self._children[name].returncode
-        if code < 0:
-            hint = ", which often means out of memory" if code == -signal.SIGKILL else ""
-            return f"killed by signal {-code} ({signal.strsignal(-code)}){hint}"
-        lines = last_lines(self._attempt.run.log(name), 200)
-        causes = [
-            line.removeprefix(CAUSE_PREFIX) for line in lines if line.startswith(CAUSE_PREFIX)
-        ]
-        return causes[-1] if causes else f"exited with code {code}: {''.join(lines[-1:])}"
+    def _tick(self) -> bool:
+        """False once this agent has nothing more to do."""
+        own, launch = self._record, self._launch()
+        if self._parent and os.getppid() != self._parent:
+            self._attempt.end("failed", "the command that waited for this run was killed")
+        if self._signals and not own.job_id:
+            self._attempt.end("failed", "its agent got SIGTERM", launch.allocations[0].log_name)
+        if self._attempt.outcome():
+            return False
+        job = next((job for job in launch.allocations if job.job_id == own.job_id), None)
+        if not job:  # its id may not be written yet
+            known = any(old.job_id == own.job_id for old in launch.retired)
+            return not known and time.time() - own.started < self._silence
+        if job.restarts > own.restarts or (signal.SIGTERM in self._signals and not job.essential):
+            return False
+        self._report(warned=bool(self._signals))
+        self._run_round(job)
+        if not self._elected(launch):
+            self._supervisor = None
+        elif self._supervisor:
+            self._supervisor.tick(self._attempt)
+        else:
+            self._supervisor = Supervisor(self._attempt, own.job_id)
+        return True
+
+    def _run_round(self, job: Allocation) -> None:
+        if (attempt := self._attempt.latest()).round != self._record.round:
+            self._end_children()
+        self._attempt = attempt
+        if attempt.marked(rounds.BEGUN) and not attempt.round_outcome():
+            self._report(round=attempt.round)
+            self._children.reconcile(attempt, job, job.nodes[self._record.node])
+            self._replan()
+        else:
+            self._end_children()
+            self._report(round=0)
+        running = self._children.running
+        pids = {name: child.pid for name, child in running.items() if child.pid}
+        if pids or self._record.round:  # at the end, it says which processes there were
+            self._report(pids=pids, restarted=dict(self._children.restarts))
 
     def _end_children(self) -> None:
-        """Each child leads a process group, which also holds whatever it started."""
-        for sign in (signal.SIGTERM, signal.SIGKILL):
-            deadline = time.monotonic() + GRACE_SECONDS
-            for child in self._children.values():
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, sign)
-            for child in self._children.values():
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    child.wait(max(deadline - time.monotonic(), 0))
+        self._children.end()
+        kill([self._replanner] if self._replanner else [])
+        self._replanner, self._replanned = None, time.monotonic()
+
+    def _replan(self) -> None:
+        attempt, settings = self._attempt, self._plan.job.replanning
+        if self._replanner and self._replanner.exit_cause():
+            kill([self._replanner])
+            self._replanner = None
+        if (
+            settings.enabled
+            and not self._plan.shares_device
+            and CONTROLLER in self._children.running
+            and time.monotonic() - self._replanned > 60 * settings.every_minutes
+            and not self._replanner
+            and not attempt.proposed_plan_file.exists()
+        ):
+            command = [sys.executable, "-P", "-m", "areal_hex.replanning"]
+            command += [str(attempt.path), str(attempt.round)]
+            self._replanner = Child(attempt, "replanning", command, "", dict(os.environ))
+            self._replanned = time.monotonic()
+
+    def _elected(self, launch: Launch) -> bool:
+        """We raise our flag before we look for another's, so two cannot both find none."""
+        own = self._record
+        if own.node or not own.job_id:
+            return not own.node
+        jobs = sorted(launch.allocations, key=lambda job: not job.holds("controller"))
+        live = (
+            node
+            for node in self._attempt.latest_nodes(jobs)
+            if not node.node and is_live(node, self._silence)
+        )
+        first = next(live, own)
+        self._report(supervises=(first.job_id, first.restarts) == (own.job_id, own.restarts))
+        return self._record.supervises and not any(node.supervises for node in live)
+
+
+def _record(job: Allocation, node: int, restarts: int) -> NodeRecord:
+    host = socket.gethostname()
+    return NodeRecord(job.name, host, time.time(), 0, {}, job.job_id, node, restarts)
 
 
 def run_node(attempt_path: str, job: Allocation) -> None:
@@ -128,11 +175,17 @@ def run_node(attempt_path: str, job: Allocation) -> None:
     job.job_id, node = os.environ["SLURM_JOB_ID"], int(os.environ["SLURM_NODEID"])
     if job.node_names:  # SLURM numbers a job's nodes in its own order, not in ours
         node = job.node_names.index(os.environ["SLURMD_NODENAME"])
-    Agent(Attempt(Path(attempt_path)), job, node, None).run()
+    record = _record(job, node, int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+    attempt = Attempt(Path(attempt_path))
+    launch = attempt.launch()
+    assert launch
+    Agent(attempt, record).run(
+        job.essential and all(j.job_id != job.job_id for j in launch.retired)
+    )
 
 
 if __name__ == "__main__":
     local = Attempt(Path(sys.argv[1]))
     recorded = local.launch()
     assert recorded
-    Agent(local, recorded.allocations[0], 0, int(sys.argv[2]) or None).run()
+    Agent(local, _record(recorded.allocations[0], 0, 0), int(sys.argv[2]) or None).run(False)

@@ -7,10 +7,11 @@ import time
 from pathlib import Path
 
 from areal_hex.data.checking import Tell
-from areal_hex.launcher import checks, resuming, slurm, submit
+from areal_hex.launcher import checks, resuming, sbatch, slurm, submit
 from areal_hex.launcher.allocations import allocate
 from areal_hex.launcher.liveness import job_states, owner_lives, record_deaths
 from areal_hex.launcher.prepare import add_weights, check_data, prepare
+from areal_hex.launcher.spending import spent_usd
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.plan import Plan
 from areal_hex.spec.records import Allocation
@@ -55,7 +56,7 @@ def _check_cluster(plan: Plan, run: RunFolder, probe: bool) -> list[Allocation]:
     jobs = allocate(plan, run)
     checks.check_reward_file(plan.job)
     checks.check_local_gpus(plan)
-    submit.check_slurm_accepts(plan, run, jobs)
+    sbatch.check_slurm_accepts(plan, run, jobs)
     if probe:
         checks.probe_roles(plan, jobs, only_reward=False)
     return jobs
@@ -69,7 +70,7 @@ def dry_run(plan: Plan, run: RunFolder, probe: bool, tell: Tell) -> None:
     jobs = allocate(plan, run)
     if probe:
         checks.probe_roles(plan, jobs, only_reward=True)
-    submit.write_scripts(plan, run, jobs)
+    sbatch.write_scripts(plan, run, jobs)
     (run.path / DRY_RUN_MARK).touch()
     write_whole(run.plan_file, plan.to_json().encode())
 
@@ -104,6 +105,11 @@ def resume(run: RunFolder, plan: Plan, attached: bool, probe: bool, keep_data: b
     changes = resuming.check(run, plan, outcome, keep_data)
     if not release(attempts[-1]):
         raise InputError(f"{run.path}: its last attempt has not let go yet; see `areal-hex status`")
+    if (cap := plan.job.max_usd) and (spent := spent_usd(run)) >= cap:
+        raise InputError(
+            f"{run.path} has cost ${spent:,.2f}, and max_usd is {cap:g}; "
+            "raise it with --set max_usd=DOLLARS"
+        )
     jobs = _check_cluster(plan, run, probe)
 
     attempt = run.new_attempt(int(attempts[-1].path.name) + 1)
@@ -117,7 +123,11 @@ def resume(run: RunFolder, plan: Plan, attached: bool, probe: bool, keep_data: b
 def request_stop(attempt: Attempt) -> None:
     record_deaths(attempt)
     attempt.request_stop()
-    if not addresses.published(attempt, CONTROLLER):  # nobody to ask, and nothing to save
+    launched, latest = attempt.launch(), attempt.latest()
+    states = job_states(launched) if launched else {}
+    hosts = [job for job in launched.allocations if job.holds("controller")] if launched else []
+    away = any(not states[job.job_id].running for job in hosts if job.job_id in states)
+    if away or not addresses.published(latest, CONTROLLER):  # nobody to ask, and nothing to save
         attempt.end("stopped")
 
 
@@ -132,9 +142,12 @@ def release(attempt: Attempt) -> bool:
                 return True
             time.sleep(0.05)
             continue
-        if all(state.ended for state in job_states(launched).values()):
+        launched = attempt.launch() or launched
+        if all(state.gone for state in job_states(launched).values()):
+            attempt.environment_file.unlink(missing_ok=True)
             return True
         with contextlib.suppress(slurm.SlurmError):
-            slurm.cancel(launched.allocations, only_pending=waited < POLITE_SECONDS)
+            jobs = [*launched.allocations, *launched.retired]
+            slurm.cancel(jobs, only_pending=waited < POLITE_SECONDS)
         time.sleep(1 + waited / 10)
     return False

@@ -1,5 +1,6 @@
 """Questions to SLURM, and cancelling. We name the columns, since --json varies by version."""
 
+import contextlib
 import math
 import os
 import subprocess
@@ -23,10 +24,29 @@ class SlurmError(Exception):
 class JobState(NamedTuple):
     state: str
     reason: str = ""
+    start: float = math.inf
+    end: float = math.inf
+    restarts: int = 0
+    leaving: bool = False  # its processes are still being ended
+
+    @property
+    def running(self) -> bool:
+        return self.state == "RUNNING"
 
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def gone(self) -> bool:
+        return self.ended and not self.leaving
+
+
+class Account(NamedTuple):
+    """One start of a job."""
+
+    state: str
+    seconds: int
 
 
 def ask(*command: str, script: str | None = None) -> str:
@@ -39,7 +59,7 @@ def ask(*command: str, script: str | None = None) -> str:
             capture_output=True,
             text=True,
             timeout=ANSWER_SECONDS,
-            env=environment,
+            env=environment | {"SLURM_TIME_FORMAT": "%s"},
         )
     except FileNotFoundError:
         raise SlurmError(f"{command[0]} is not installed here") from None
@@ -63,30 +83,52 @@ def _our_rows(jobs: Sequence[Allocation], *command: str) -> dict[str, list[list[
     return rows
 
 
-def states(jobs: Sequence[Allocation]) -> dict[str, JobState]:
-    """By job id. This asks squeue, since sacct lags by seconds."""
+def _queued(jobs: Sequence[Allocation]) -> dict[str, JobState]:
+    columns = "--Format=JobID:|,Name:|,State:|,StartTime:|,EndTime:|,RestartCnt:|,Reason:|"
     try:
-        rows = _our_rows(jobs, "squeue", "--noheader", "--states=all", "--format=%i|%j|%T|%r")
+        rows = _our_rows(jobs, "squeue", "--noheader", "--states=all", columns)
     except SlurmError as error:
         if "Invalid job id" not in str(error):  # its answer for a single job that it has forgotten
             raise
         rows = {job.job_id: [] for job in jobs if job.job_id}
+    found = dict.fromkeys(rows, JobState("GONE"))
+    for job_id, lines in rows.items():
+        for state, start, end, restarts, reason, *_ in lines:
+            began, ends = (float(text) if text.isdigit() else math.inf for text in (start, end))
+            leaving = state == "COMPLETING"
+            found[job_id] = JobState(state, reason, began, ends, int(restarts), leaving)
+    return found
+
+
+def states(jobs: Sequence[Allocation]) -> dict[str, JobState]:
+    """By job id. sacct lags, so it is asked only what squeue hides or has forgotten."""
+    found = _queued(jobs)
+    unclear = {job_id for job_id, state in found.items() if state.leaving or state.state == "GONE"}
+    with contextlib.suppress(SlurmError):  # many sites keep no accounting
+        for job_id, starts in accounts([job for job in jobs if job.job_id in unclear]).items():
+            requeued = len(starts) <= found[job_id].restarts
+            if starts[-1].state in ENDED and not requeued:
+                found[job_id] = found[job_id]._replace(state=starts[-1].state)
+    return found
+
+
+def accounts(jobs: Sequence[Allocation]) -> dict[str, list[Account]]:
+    """By job id, oldest first. Jobs that sacct does not know yet are left out."""
+    options = ("--allocations", "--duplicates", "--parsable2", "--noheader")
+    rows = _our_rows(jobs, "sacct", *options, "--format=JobIDRaw,JobName,State,ElapsedRaw")
     return {
-        job_id: JobState(*found[0]) if found else JobState("GONE") for job_id, found in rows.items()
+        job_id: [Account(state.partition(" ")[0], int(seconds)) for state, seconds in found]
+        for job_id, found in rows.items()
+        if found
     }
 
 
-def elapsed_seconds(jobs: Sequence[Allocation]) -> dict[str, int]:
-    """By job id, over all of a job's starts. Jobs that sacct does not know yet are left out."""
-    options = ("--allocations", "--duplicates", "--parsable2", "--noheader")
-    rows = _our_rows(jobs, "sacct", *options, "--format=JobIDRaw,JobName,ElapsedRaw")
-    return {job_id: sum(int(row[0]) for row in found) for job_id, found in rows.items() if found}
-
-
 def cancel(jobs: Sequence[Allocation], only_pending: bool = False) -> None:
-    live = {job_id: state for job_id, state in states(jobs).items() if not state.ended}
+    """A job that is leaving may be on its way back into the queue."""
     if ids := [
-        job_id for job_id, state in live.items() if state.state == "PENDING" or not only_pending
+        job_id
+        for job_id, state in _queued(jobs).items()
+        if not state.ended and not (only_pending and state.running)
     ]:
         ask("scancel", "--quiet", *ids)
 

@@ -1,25 +1,11 @@
 """What a run has cost: SLURM's accounting at the launch's prices, or our own clock without it."""
 
-import time
-
 from msgspec import Struct
 
-from areal_hex.launcher import slurm
+from areal_hex.launcher.spending import JobCost, job_costs, span
 from areal_hex.report.status import read_status, steady_rate
 from areal_hex.report.terminal import duration, print_table, rate, say
-from areal_hex.spec.run import Attempt, RunFolder
-
-
-class JobCost(Struct):
-    attempt: int
-    name: str
-    job_id: str | None
-    pool: str | None
-    gpus: int
-    seconds: float
-    gpu_hours: float
-    usd: float
-    source: str
+from areal_hex.spec.run import RunFolder
 
 
 class CostReport(Struct):
@@ -37,55 +23,10 @@ class CostReport(Struct):
     jobs: list[JobCost]
 
 
-def _attempt_costs(attempt: Attempt, live: bool) -> tuple[list[JobCost], float]:
-    """Its jobs, and the time from the first one's start to the last one's end."""
-    launch, nodes = attempt.launch(), attempt.nodes()
-    if not launch:
-        return [], 0
-    try:
-        accounted = slurm.elapsed_seconds(launch.allocations)
-    except slurm.SlurmError:  # many sites keep no accounting
-        accounted = {}
-
-    def held(allocation: str | None) -> float:
-        records = [node for node in nodes if allocation in (None, node.allocation)]
-        if not records:
-            return 0
-        end = time.time() if live else max(node.seen for node in records)
-        return end - min(node.started for node in records)
-
-    costs = []
-    for job in launch.allocations:
-        seconds, gpus = (
-            accounted.get(job.job_id or "", held(job.name)),
-            job.gpus_per_node * len(job.nodes),
-        )
-        usd_per_hour = gpus * job.usd_per_gpu_hour + job.service_cpus * job.usd_per_cpu_hour
-        costs.append(
-            JobCost(
-                attempt=int(attempt.path.name),
-                name=job.name,
-                job_id=job.job_id,
-                pool=job.pool,
-                gpus=gpus,
-                seconds=seconds,
-                gpu_hours=gpus * seconds / 3600,
-                usd=usd_per_hour * seconds / 3600,
-                source="sacct" if job.job_id in accounted else "own clock",
-            )
-        )
-    return costs, held(None)
-
-
 def read_cost(run: RunFolder) -> CostReport:
     state, attempts, steps = read_status(run).state, run.attempts(), run.steps()
-    jobs, seconds = [], 0.0
-    for attempt in attempts:
-        costs, held = _attempt_costs(
-            attempt, live=attempt is attempts[-1] and state in ("pending", "running")
-        )
-        jobs += costs
-        seconds += held
+    jobs = [job for attempt in attempts for job in job_costs(attempt)]
+    seconds = sum(span(attempt.nodes()) for attempt in attempts)
     gpu_hours: dict[str, float] = {}
     for job in jobs:
         if job.pool:
@@ -119,6 +60,7 @@ def print_cost(report: CostReport) -> None:
             j.name,
             j.job_id or "",
             j.gpus,
+            j.starts,
             duration(j.seconds),
             f"{j.gpu_hours:,.3f}",
             f"${j.usd:,.2f}",
@@ -126,7 +68,8 @@ def print_cost(report: CostReport) -> None:
         )
         for j in report.jobs
     )
-    print_table(("attempt", "job", "id", "GPUs", "held", "GPU hours", "cost", "from"), rows)
+    columns = ("attempt", "job", "id", "GPUs", "starts", "held", "GPU hours", "cost", "from")
+    print_table(columns, rows)
     say()
     say(
         "GPU hours  "

@@ -13,10 +13,17 @@ from rich.progress import (
 )
 
 from areal_hex.launcher.liveness import LIVENESS_SECONDS, record_deaths
-from areal_hex.report.status import RECENT_STEPS, describe_evaluation, describe_step, steady_rate
+from areal_hex.launcher.rounds import BEGUN
+from areal_hex.report.status import (
+    RECENT_STEPS,
+    describe_evaluation,
+    describe_event,
+    describe_step,
+    steady_rate,
+)
 from areal_hex.report.terminal import duration, err, rate, say
-from areal_hex.spec.records import Launch, StepRecord
-from areal_hex.spec.run import Attempt
+from areal_hex.spec.records import Event, StepRecord
+from areal_hex.spec.run import Attempt, read_record
 
 POLL_SECONDS = 0.25
 
@@ -25,18 +32,18 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _activity(attempt: Attempt, launch: Launch, steps: list[StepRecord], total: int) -> str:
+def _activity(attempt: Attempt, steps: list[StepRecord], total: int) -> str:
     if attempt.stop_request() is not None:
         return "stopping"
     if steps and steps[-1].step == total:
         return "saving the model" + " and evaluating it" * bool(attempt.run.plan.job.data.eval)
-    if not steps or steps[-1].time < launch.time:
-        queued = {job.name for job in launch.allocations} - {
-            node.allocation for node in attempt.nodes()
-        }
-        return f"waiting for {', '.join(sorted(queued))}" if queued else "starting"
+    began = (latest := attempt.latest()).round_folder / BEGUN
+    if not latest.marked(BEGUN):
+        return "waiting for its jobs"
+    if not steps or steps[-1].time < began.stat().st_mtime:
+        return "starting"
     recent = steps[-RECENT_STEPS - 1 :]
-    if speed := steady_rate(recent, launch.time):
+    if speed := steady_rate(recent, began.stat().st_mtime):
         left = (total - steps[-1].step) * steps[-1].response_tokens / speed
         return f"{rate(speed)}, about {duration(left)} left"
     return "training"
@@ -47,6 +54,7 @@ def follow(attempt: Attempt, quiet: bool) -> None:
     assert launch
     total, steps, size = run.plan.job.steps, run.steps(), 0
     evaluated, evaluations_size = launch.time, 0
+    told = {file.name for file in run.event_files()}
     shown, checked = len(steps), time.monotonic()
     columns = (
         SpinnerColumn(),
@@ -65,6 +73,10 @@ def follow(attempt: Attempt, quiet: bool) -> None:
             ended = attempt.outcome() is not None
             if (grown := _size(run.metrics_file)) != size:
                 size, steps = grown, run.steps()
+            for file in () if quiet else run.event_files():
+                if file.name not in told and (event := read_record(file, Event)):
+                    say(describe_event(event), err)
+                    told.add(file.name)
             for step in () if quiet else steps[shown:]:
                 say(f"step {step.step:>{len(str(total))}}/{total}  {describe_step(step)}", err)
             shown = len(steps)
@@ -73,7 +85,7 @@ def follow(attempt: Attempt, quiet: bool) -> None:
                 for record in [e for e in run.evaluations() if e.time > evaluated]:
                     say(describe_evaluation(record), err)
                     evaluated = record.time
-            bar.update(task, completed=shown, description=_activity(attempt, launch, steps, total))
+            bar.update(task, completed=shown, description=_activity(attempt, steps, total))
             if time.monotonic() - checked > LIVENESS_SECONDS[launch.launcher]:
                 record_deaths(attempt)
                 checked = time.monotonic()

@@ -1,18 +1,22 @@
 """Where a run stands, from its folder and from SLURM."""
 
+import time
+from collections import Counter
 from pathlib import Path
+from typing import get_args
 
-import msgspec
 from msgspec import Struct
 
-from areal_hex.launcher.liveness import job_states, unreported_death
+from areal_hex.launcher.liveness import is_live, job_states, unreported_death
+from areal_hex.launcher.slurm import JobState
 from areal_hex.report.terminal import print_table, rate, say
 from areal_hex.spec.cluster import Role
-from areal_hex.spec.records import EvaluationRecord, Outcome, StepRecord
-from areal_hex.spec.run import RunFolder, last_lines
+from areal_hex.spec.records import EvaluationRecord, Event, Launch, Outcome, StepRecord
+from areal_hex.spec.run import Attempt, RunFolder, last_lines
 
 LOG_LINES = 20
 RECENT_STEPS = 10
+RECENT_EVENTS = 10
 
 
 class RoleStatus(Struct):
@@ -23,6 +27,7 @@ class RoleStatus(Struct):
     pid: int | None
     job_id: str | None
     reason: str | None
+    restarts: int
 
 
 class Status(Struct):
@@ -39,6 +44,9 @@ class Status(Struct):
     cause: str | None
     log: str | None
     roles: list[RoleStatus]
+    round: int
+    restarts: int
+    events: list[Event]
 
 
 def steady_rate(steps: list[StepRecord], since: float) -> float | None:
@@ -49,35 +57,62 @@ def steady_rate(steps: list[StepRecord], since: float) -> float | None:
     return sum(step.response_tokens for step in steps[1:]) / (steps[-1].time - steps[0].time)
 
 
-def _role_state(outcome: Outcome | None, names: tuple[str, str], started: bool) -> str:
-    if not outcome:
-        return "running" if started else "pending"
-    if outcome.state == "failed":
-        return "failed" if outcome.process in names else "stopped"
-    return outcome.state
+def _roles(
+    attempt: Attempt, launch: Launch, outcome: Outcome | None, states: dict[str, JobState]
+) -> list[RoleStatus]:
+    lives, lost, roles = attempt.nodes(), attempt.given_up(), {}
+    silence = attempt.run.plan.job.timeouts.silence_seconds
+    latest = {(node.job_id, node.node): node for node in lives}
+    restarted = sum((Counter(node.restarted) for node in lives), Counter[str]())
+    for job in (*launch.retired, *launch.allocations):
+        queued = states.get(job.job_id or "")
+        for number, process in ((n, p) for n, node in enumerate(job.nodes) for p in node):
+            name, node = process.name, latest.get((job.job_id, number))
+            held = node and (outcome or (is_live(node, silence) and (not queued or queued.running)))
+            host, pid = (node.host, node.pids.get(name)) if node and held else (None, None)
+            reason = queued.reason if queued and queued.state == "PENDING" else None
+            if name in lost:
+                state, reason, pid = str(lost[name].state), lost[name].cause, None
+            elif job.released:
+                continue
+            elif outcome:
+                bystander = outcome.state == "failed" and outcome.process not in (
+                    name,
+                    job.log_name,
+                )
+                state = "stopped" if bystander else outcome.state
+            elif node and pid and node.round:
+                state = "running"
+            else:
+                state = (
+                    "restarting" if node and held and node.round and restarted[name] else "pending"
+                )
+                pid = None
+            roles[name] = RoleStatus(
+                process.role, name, state, host, pid, job.job_id, reason, restarted[name]
+            )
+    return list(roles.values())
+
+
+def _under_way(roles: list[RoleStatus], trained: bool) -> bool:
+    """Generators may still queue. Once it has trained, a run is pending only in the queue."""
+    core = [role for role in roles if role.role in ("controller", "trainer")]
+    if trained:
+        return all(role.host for role in core)
+    running = {role.role for role in roles if role.state == "running"}
+    return running == set(get_args(Role)) and all(role.pid for role in core)
 
 
 def read_status(run: RunFolder) -> Status:
-    attempt = run.attempts()[-1]
+    attempt = run.attempts()[-1].latest()
     launch, outcome, roles = attempt.launch(), attempt.outcome(), []
     if launch:
         states = {} if outcome else job_states(launch)
         death = None if outcome else unreported_death(attempt, launch, states)
         outcome = attempt.outcome() or death  # it may have ended in good order meanwhile
-        places = {
-            name: (node.host, pid) for node in attempt.nodes() for name, pid in node.pids.items()
-        }
-        for job in launch.allocations:
-            queued = states.get(job.job_id or "")
-            reason = queued.reason if queued and queued.state == "PENDING" else None
-            for process in (process for node in job.nodes for process in node):
-                state = _role_state(outcome, (process.name, job.log_name), process.name in places)
-                host, pid = places.get(process.name, (None, None))
-                roles.append(
-                    RoleStatus(process.role, process.name, state, host, pid, job.job_id, reason)
-                )
-    started = roles and all(role.state == "running" for role in roles)
-    steps, evaluations = run.steps(), run.evaluations()
+        roles = _roles(attempt, launch, outcome, states)
+    steps, evaluations, events = run.steps(), run.evaluations(), run.events()
+    started = launch and _under_way(roles, trained=bool(steps) and steps[-1].time > launch.time)
     finished = outcome and outcome.state == "finished"
     return Status(
         run=str(run.path),
@@ -93,6 +128,9 @@ def read_status(run: RunFolder) -> Status:
         cause=outcome.cause if outcome else None,
         log=str(run.log(outcome.process)) if outcome and outcome.process else None,
         roles=roles,
+        round=attempt.round,
+        restarts=sum(event.kind in ("restart", "round") for event in events),
+        events=events[-RECENT_EVENTS:],
     )
 
 
@@ -130,6 +168,7 @@ def print_summary(status: Status) -> None:
         "Not graded": status.failed_groups
         and f"{status.failed_groups} groups; groups.jsonl says why",
         "Checkpoint": status.checkpoint and f"step {status.checkpoint}",
+        "Restarts": status.restarts,
         "Model": status.final,
         "Cause": status.cause,
         "Log": status.log,
@@ -141,11 +180,17 @@ def print_summary(status: Status) -> None:
         say(f"  | {line}")
 
 
+def describe_event(event: Event) -> str:
+    return f"{time.strftime('%b %d %T', time.localtime(event.time))}  {event.kind}: {event.text}"
+
+
 def print_status(status: Status) -> None:
     print_summary(status)
     say()
     rows = (
-        [role.name, role.state, *(value or "" for value in msgspec.structs.astuple(role)[3:])]
-        for role in status.roles
+        [value or "" for value in (r.name, r.state, r.host, r.pid, r.job_id, r.restarts, r.reason)]
+        for r in status.roles
     )
-    print_table(("process", "state", "host", "pid", "job", "queued for"), rows)
+    print_table(("process", "state", "host", "pid", "job", "restarts", "why"), rows)
+    if status.events:
+        say("\n".join(["", *map(describe_event, status.events)]))

@@ -126,6 +126,8 @@ class Replanning(Section):
 class Timeouts(Section):
     start_seconds: float = Field(7200, ge=1, le=10_000_000)
     stall_seconds: float = Field(1800, ge=1, le=1_000_000)
+    idle_seconds: float = Field(600, ge=1, le=10_000_000)
+    queue_seconds: float = Field(604_800, ge=1, le=100_000_000)
     silence_seconds: float = Field(120, ge=1, le=1_000_000)
     reward_seconds: float = Field(60, gt=0, le=1_000_000)
 
@@ -149,6 +151,8 @@ class Job(Section):
     placement: Placement = Field(default_factory=Placement)
     replanning: Replanning = Field(default_factory=Replanning)
     timeouts: Timeouts = Field(default_factory=Timeouts)
+    max_restarts: int = Field(3, ge=0, le=1_000_000)
+    max_usd: float | None = Field(None, gt=0, le=1e12)
 
     def reward_of(self, source: int, held_out: bool = False) -> Reward:
         """The reward in force for the rows of one data file."""

@@ -138,6 +138,20 @@ class Process(Struct):
     device: Literal["cuda", "cpu"] = "cpu"
     gpus: list[int] = []
 
+    @property
+    def ends_round(self) -> bool:
+        """Whether its death does. The others come and go within a round."""
+        return self.role in ("controller", "trainer")
+
+
+class Outcome(Struct):
+    """How an attempt, a round or a part of them ended. `process` is whose log explains it."""
+
+    state: Ending
+    time: float
+    cause: str | None = None
+    process: str | None = None
+
 
 class Allocation(Struct, kw_only=True):
     """One SLURM job, or the one group of processes of a local run. `nodes` hold processes."""
@@ -155,10 +169,35 @@ class Allocation(Struct, kw_only=True):
     interface: str | None = None
     job_name: str = ""
     job_id: str | None = None
+    submitted: float = 0
+    released: float | None = None
+    restarts: int = 0  # as SLURM counts them
+    faults: list[Outcome] = []  # of the jobs before it, in a row with no checkpoint made
 
     @property
     def log_name(self) -> str:
         return f"job-{self.name}"
+
+    @property
+    def label(self) -> str:
+        return f"SLURM job {self.job_id} ({self.name})"
+
+    @property
+    def processes(self) -> list[Process]:
+        return [process for node in self.nodes for process in node]
+
+    def holds(self, role: Role) -> bool:
+        return any(process.role == role for process in self.processes)
+
+    @property
+    def essential(self) -> bool:
+        """No round can go on without it."""
+        return any(process.ends_round for process in self.processes)
+
+    @property
+    def usd_per_hour(self) -> float:
+        gpus = self.gpus_per_node * len(self.nodes)
+        return gpus * self.usd_per_gpu_hour + self.service_cpus * self.usd_per_cpu_hour
 
 
 class ProcessId(Struct):
@@ -170,22 +209,35 @@ class ProcessId(Struct):
 
 
 class Launch(Struct):
-    """An attempt's `launch.json`. `owner` is the local node agent, or the submitting command."""
+    """An attempt's `launch.json`: the jobs that should exist, and those that no longer should.
+
+    `owner` is the local node agent, or the submitting command.
+    """
 
     launcher: Literal["slurm", "local"]
     time: float
     allocations: list[Allocation]
     owner: ProcessId
+    retired: list[Allocation] = []
+    submitting: bool = False
 
 
 class NodeRecord(Struct):
-    """What one node agent has started. It rewrites `seen` for as long as it lives."""
+    """One life of a node agent. It rewrites `seen` for as long as it lives."""
 
     allocation: str
     host: str
     started: float
     seen: float
     pids: dict[str, int]
+    job_id: str | None = None
+    node: int = 0
+    restarts: int = 0  # of its job
+    restarted: dict[str, int] = {}  # by process, within rounds
+    round: int = 0  # whose processes it runs, if any
+    warned: bool = False  # by a signal, that its job is about to end
+    supervises: bool = False
+    ended: bool = False
 
 
 class Event(Struct):
@@ -203,12 +255,3 @@ class Dismissal(Struct):
     life: str
     cause: str
     for_good: bool = False
-
-
-class Outcome(Struct):
-    """How an attempt ended. `process` is whose log explains a failure."""
-
-    state: Ending
-    time: float
-    cause: str | None = None
-    process: str | None = None

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 import uuid
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from areal_hex.spec.errors import InputError
 from areal_hex.spec.model import ModelConfig, load_config, read_json
 from areal_hex.spec.plan import Plan, check_format, load_plan
 from areal_hex.spec.records import (
+    Allocation,
     CheckpointInfo,
     Dismissal,
     Ending,
@@ -48,9 +50,13 @@ def write_record(path: Path, record: Any, **options: Any) -> None:
     write_whole(path, msgspec.json.encode(record) + b"\n", **options)
 
 
-def read_record(path: Path, kind: type[Record]) -> Record | None:
+def _is_there(path: Path) -> bool:
     # Listing the folder makes an NFS client forget that it once found the file missing.
-    if not path.parent.is_dir() or path.name not in os.listdir(path.parent):
+    return path.parent.is_dir() and path.name in os.listdir(path.parent)
+
+
+def read_record(path: Path, kind: type[Record]) -> Record | None:
+    if not _is_there(path):
         return None
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
@@ -67,7 +73,7 @@ def _read_lines(path: Path, kind: Any) -> list[Any]:
 
 
 def _read_note(path: Path) -> str | None:
-    return path.read_text() if path.name in os.listdir(path.parent) else None
+    return path.read_text() if _is_there(path) else None
 
 
 class Attempt:
@@ -82,6 +88,13 @@ class Attempt:
         self.launch_file = path / "launch.json"
         self.nodes_folder = path / "nodes"
         self.timings_file = path / "timings.jsonl"
+        self.environment_file = path / "environment.json"
+        self.proposed_plan_file = path / "proposed-plan.json"
+
+    def latest(self) -> "Attempt":
+        """This attempt, in its newest round."""
+        names = os.listdir(folder) if (folder := self.round_folder.parent).is_dir() else ()
+        return Attempt(self.path, max((int(name) for name in names if name.isdigit()), default=1))
 
     @property
     def run(self) -> "RunFolder":
@@ -90,9 +103,26 @@ class Attempt:
     def launch(self) -> Launch | None:
         return read_record(self.launch_file, Launch)
 
+    def write_node(self, node: NodeRecord) -> None:
+        name = f"{node.job_id or 'local'}.{node.node}.{node.restarts}.json"
+        write_record(self.nodes_folder / name, node)
+
+    def _node(self, name: str) -> NodeRecord:
+        return msgspec.json.decode((self.nodes_folder / name).read_bytes(), type=NodeRecord)
+
     def nodes(self) -> list[NodeRecord]:
-        files = sorted(self.nodes_folder.glob("[!.]*.json"))
-        return [record for file in files if (record := read_record(file, NodeRecord))]
+        """Every life of every agent, oldest first."""
+        lives = (self._node(file.name) for file in self.nodes_folder.glob("[!.]*.json"))
+        return sorted(lives, key=lambda node: node.started)
+
+    def latest_nodes(self, jobs: Iterable[Allocation]) -> Iterator[NodeRecord]:
+        """The newest life of each agent of these jobs."""
+        names = sorted(os.listdir(self.nodes_folder), key=lambda name: (len(name), name))
+        newest = {name.rsplit(".", 2)[0]: name for name in names}
+        for job in jobs:
+            for number in range(len(job.nodes)):
+                if name := newest.get(f"{job.job_id or 'local'}.{number}"):
+                    yield self._node(name)
 
     def timings(self) -> list[Timing]:
         return _read_lines(self.timings_file, Timing)
@@ -125,6 +155,27 @@ class Attempt:
 
     def round_outcome(self) -> Outcome | None:
         return read_record(self.round_folder / "outcome.json", Outcome)
+
+    def mark(self, name: str, text: str = "") -> None:
+        """Notes a fact about this round. Only the first call counts."""
+        if not self.marked(name):
+            write_whole(self.round_folder / name, text.encode(), replace=False)
+
+    def marked(self, name: str) -> bool:
+        return _is_there(self.round_folder / name)
+
+    def read_mark(self, name: str) -> str | None:
+        return _read_note(self.round_folder / name)
+
+    def give_up(self, names: Iterable[str], why: Outcome) -> None:
+        """These processes are not started again in this attempt."""
+        for name in names:
+            write_record(self.path / f"{name}.lost", why, replace=False)
+        self.run.add_event("given up", why.cause or "", why.process)
+
+    def given_up(self) -> dict[str, Outcome]:
+        files = self.path.glob("[!.]*.lost")
+        return {file.stem: why for file in files if (why := read_record(file, Outcome))}
 
     def dismiss(self, name: str, dismissal: Dismissal) -> None:
         """Asks the node agent to kill a generator or the reward server."""
@@ -213,9 +264,11 @@ class RunFolder:
         name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
         write_record(folder / name, Event(time.time(), kind, text, process))
 
+    def event_files(self) -> list[Path]:
+        return sorted((self.path / "events").glob("[!.]*.json"))
+
     def events(self) -> list[Event]:
-        files = sorted((self.path / "events").glob("[!.]*.json"))
-        return [msgspec.json.decode(file.read_bytes(), type=Event) for file in files]
+        return [msgspec.json.decode(file.read_bytes(), type=Event) for file in self.event_files()]
 
     def checkpoint(self, version: int) -> Path:
         return self.checkpoints / f"step-{version:08d}"
@@ -239,7 +292,7 @@ def read_ledger(checkpoint: Path) -> CheckpointInfo:
 
 
 def last_lines(log: Path, count: int) -> list[str]:
-    """The end of a log, back to the start of its latest attempt at most."""
+    """The end of a log, back to the start of its process's latest life at most."""
     if not log.exists():
         return []
     with log.open("rb") as file:
