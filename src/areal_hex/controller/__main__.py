@@ -30,7 +30,7 @@ from areal_hex.wire.sockets import Hub
 
 TICK_SECONDS = 0.5
 PING_SECONDS = 2
-LONGEST_TICK_SECONDS = 5  # for any longer we were not listening, which is no fault of the others
+LONGEST_TICK_SECONDS = 1  # for any longer we were not listening, which is no fault of the others
 CAUSE_SECONDS = 1  # for the agent of a trainer that has died, which knows why
 
 

@@ -182,9 +182,12 @@ class Controller:
             owed[TRAINER] = self._trainer_task
         if REWARD not in self.missing and (grading := self._rollouts.overdue):
             owed[REWARD] = f"the rewards of {grading} responses"
+        running = self._rollouts.running()
         for name, replica in self._router.replicas.items():
-            if replica.running:
-                owed[name] = f"{replica.running} responses"
+            if running[name]:
+                owed[name] = f"{running[name]} responses"
+            elif name in self._untold and not replica.pinned:
+                continue
             elif self._evaluation and replica.pinned:
                 if self._evaluation.awaits(name):
                     owed[name] = "the arrival of the weights to evaluate"

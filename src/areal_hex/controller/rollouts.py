@@ -1,6 +1,7 @@
 """Each response goes from a generator to the reward server, and back again for another turn."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 
 from areal_hex.controller.groups import Group
@@ -24,6 +25,10 @@ class Rollouts:
     def overdue(self) -> int:
         """A reward may need the whole group, so none is due while a response of it still runs."""
         return sum(not (self._groups[n].open or self._groups[n].recalled) for n, _ in self._grading)
+
+    def running(self) -> Counter[str]:
+        """By generator. The router also counts those that another has yet to hand in."""
+        return Counter(group.replica for group in self._groups.values() for _ in group.open)
 
     def grades_for(self, name: str) -> bool:
         return any(self._groups[number].replica == name for number, _ in self._grading)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from areal_hex.controller.machine import ANY_GENERATOR
 from areal_hex.spec.job import Timeouts
 from areal_hex.wire import messages as m
 
@@ -15,6 +16,8 @@ class Watchdog:
 
     def heard(self, role: str, message: m.Message) -> None:
         self._silent.pop(role, None)
+        if isinstance(message, m.Hello):  # it may be gone again before we next look
+            self._missing.pop(ANY_GENERATOR if message.generator else role, None)
         if not isinstance(message, m.Pulse) or message.parts:
             self._stalled.pop(role, None)
 
