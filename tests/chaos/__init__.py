@@ -1,0 +1,1 @@
+"""Faults on purpose. docs/chaos.md says what each module shows."""
