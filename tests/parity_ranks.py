@@ -106,8 +106,9 @@ def check_growth_and_hopeless_overflow(learner, groups):
     assert learner.step(groups, 2).measures["loss_scale"] == 2
     model.decoder.final_layernorm.weight.data.fill_(60_000)
     before = held_tensors(learner, model, weight)
-    with pytest.raises(RunError, match="step 3 is not finite at any loss scale"):
-        learner.step(groups, 2)
+    assert [learner.step(groups, step).skipped_updates for step in (2, 3)] == [2, 2]
+    with pytest.raises(RunError, match=r"3 steps in a row, up to step 5; .* may not fit fp16"):
+        learner.step(groups, 4)
     assert not distance(held_tensors(learner, model, weight), before)
 
 
@@ -134,7 +135,7 @@ def take_step(folder, version, plan, reference, device):
     dist.barrier(learner.everyone)
 
 
-def main():
+def main(take_step=take_step):
     steps, rank = pickle.loads(Path(sys.argv[1]).read_bytes()), int(sys.argv[2])
     device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":

@@ -16,7 +16,6 @@ from areal_hex.controller.machine import (
 )
 from areal_hex.controller.router import Replica, Router
 from areal_hex.controller.watchdog import Watchdog
-from areal_hex.spec.errors import RunError
 from areal_hex.spec.job import Job, Timeouts
 from areal_hex.spec.records import GroupRecord, LedgerState, StepRecord
 from areal_hex.wire import messages as m
@@ -265,18 +264,6 @@ def test_the_trainer_steps_on_while_one_generator_keeps_the_evaluated_weights():
 def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_pass(passed, k):
     draws = [min(draw) < passed for draw in itertools.combinations(range(6), k)]
     assert pass_at_k(6, passed, k) == pytest.approx(sum(draws) / len(draws))
-
-
-def test_fp8_generation_that_strays_from_the_trainer_ends_the_run():
-    batch = {"prompts": 2, "responses_per_prompt": 1}
-    controller = started(Job(model="a/b", batch=batch, generation={"fp8": True}), [1])
-    for group in range(6):
-        controller.handle(m.generator_name(0), m.Generated(group, 0, tokens(1)), 0)
-        controller.handle(m.REWARD, m.Graded(group, 0, 0), 0)
-    controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.9, 0, gap_tokens=2), 0)
-    controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.1, 0, gap_tokens=1000), 0)
-    with pytest.raises(RunError, match=r"logprob_gap reached 0\.50 by step 3.*fp8=false"):
-        controller.handle(m.TRAINER, m.Trained(0, 0, 0, 0.5, 0, gap_tokens=300), 0)
 
 
 def test_stragglers_do_not_pile_up_on_a_generator_that_is_full():

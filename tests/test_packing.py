@@ -66,8 +66,8 @@ def work_by_arrival(within, rewards):
 
 
 def test_work_starts_as_groups_arrive_and_skips_zero_advantages():
-    rewards = [[0, 1], [1, 1], [0, 1], [0, 0]]
-    assert work_by_arrival("group", rewards) == [([], [0, 1]), ([], []), ([4, 5], []), ([], [])]
+    rewards = [[0, 1], [1, 1], [0, 1], [0, 0]]  # 2 is there for its gap alone
+    assert work_by_arrival("group", rewards) == [([], [0, 1]), ([], []), ([4, 5], []), ([2], [])]
     assert work_by_arrival("batch", rewards) == [
         ([0, 1], []),
         ([2, 3], []),
@@ -95,7 +95,7 @@ def test_observed_tokens_are_input_but_no_target():
     pack = make_pack([Sample(bytes(4), response)], 1, Slicing())
     assert pack.tokens.tolist() == [0, 10, 11, 12, 13, 14]
     assert pack.predictors.tolist() == pack.behaviour.tolist() == [0, 1, 5]
-    assert (pack.targets.tolist(), pack.fresh.tolist()) == ([10, 11, 15], [False, False, True])
+    assert (pack.targets.tolist(), pack.ages.tolist()) == ([10, 11, 15], [1, 1, 0])
 
 
 def test_attention_takes_the_prompt_of_short_responses_once():

@@ -160,7 +160,7 @@ def reference(tiny_model, tmp_path_factory, device):
     torch.set_num_threads(threads)
 
 
-def run_ranks(steps, scratch, device):
+def run_ranks(steps, scratch, device, script="parity_ranks.py"):
     """The same processes serve all layouts, since starting one takes longer than a step."""
     (scratch / "steps.pickle").write_bytes(pickle.dumps(steps))
     environment = os.environ | {
@@ -176,7 +176,7 @@ def run_ranks(steps, scratch, device):
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [
         sys.executable,
-        Path(__file__).with_name("parity_ranks.py"),
+        Path(__file__).with_name(script),
         scratch / "steps.pickle",
     ]
     ranks = max(len(plan.trainer.devices) for _, _, plan, _ in steps)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from areal_hex.controller.evaluation import Evaluation, HeldOut
-from areal_hex.controller.gap import GapWatch
+from areal_hex.controller.gap import GapWatch, limit_of
 from areal_hex.controller.groups import Group
 from areal_hex.controller.ledger import Ledger
 from areal_hex.controller.pacer import Pacer, needs_pacing
@@ -79,6 +79,7 @@ class Controller:
         start: LedgerState,
         early_tokens: float,
         held_out: HeldOut | None = None,
+        most_gap: float = math.inf,
     ) -> None:
         self.effects: list[Effect] = []
         self.missing = {TRAINER, REWARD, ANY_GENERATOR}
@@ -88,7 +89,7 @@ class Controller:
         self._pacer = Pacer(job.max_staleness)
         self._rollouts = Rollouts(router, job.generation.max_new_tokens, self._send)
         self._evaluation = held_out and Evaluation(job, router, held_out)
-        self._screen, self._gap_watch = Screen(job), GapWatch()
+        self._screen, self._gap_watch = Screen(job), GapWatch(most_gap, job.generation.fp8)
         self._ready: dict[int, Group] = {}
         self._next = Tally(start.version)
         self._in_training: Tally | None = None
@@ -216,6 +217,7 @@ class Controller:
     def _forget(self, name: str, trusted: bool) -> list[m.Response]:
         left = self._rollouts.leave(name, trusted)
         self._untold.discard(name)
+        self._gap_watch.forget(name)
         if self._evaluation:
             self._evaluation.leave(name)
             self._choose_evaluators()
@@ -284,7 +286,8 @@ class Controller:
             if (age := group.deadline - group.oldest_version) > self._job.max_staleness:
                 raise RunError(f"{group.replica} returned tokens that could be {age} versions old")
             self._send(TRAINER, for_trainer(group, self._job))
-            self._next.placed(group)
+            maker = self._router.replicas.get(group.replica)
+            self._next.placed(group, maker.gpu if maker else "")
             self._unprepared += sum(response.length for response in group.responses.values())
 
     def _give_trainer_work(self) -> None:
@@ -320,13 +323,18 @@ class Controller:
         self._send(TRAINER, message)
 
     def _trained(self, trained: m.Trained) -> None:
-        if self._job.generation.fp8:
-            self._gap_watch.note(trained, self.version + 1)
         assert self._in_training
+        makers, pool = self._in_training.makers, self._router.replicas
+        try:
+            wrong = self._gap_watch.note(trained.gaps, makers, pool, self.version + 1)
+        except RunError as error:
+            return self._end(End("failed", str(error)))
+        for name, cause in wrong.items():
+            self._dismiss(name, cause, for_good=True)
         self.effects += self._in_training.records(trained, self._now)
         self.version, self._in_training, self._trainer_task = self.version + 1, None, None
         self._pacer.stepped(self._now)
-        self._sync_weights()
+        return self._sync_weights()
 
     def _sync_weights(self) -> None:
         self._untold.clear()
@@ -368,4 +376,4 @@ def controller_for(
     packs = math.inf if plan.shares_device else sum(stage.dp for stage in plan.trainer.stages)
     early_tokens = packs * plan.trainer.pack_tokens
     router = Router({}, plan.job.batch.responses_per_prompt, horizon_of(plan))
-    return Controller(plan.job, router, prompt, start, early_tokens, held_out)
+    return Controller(plan.job, router, prompt, start, early_tokens, held_out, limit_of(plan))

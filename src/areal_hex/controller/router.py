@@ -23,6 +23,7 @@ class Replica:
     running: int = 0
     pinned: bool = False
     """It keeps its weights for an evaluation."""
+    gpu: str = ""
 
 
 class Router:
@@ -99,4 +100,5 @@ def horizon_of(plan: Plan) -> float:
 def replica_for(plan: Plan, planned: Generator) -> Replica:
     position, cost = lengths_of(plan.job, plan.shape).mean_position, replica_cost(plan, planned)
     seconds = functools.cache(lambda size: float(cost.pass_seconds(size, size * position)))
-    return Replica(planned.tokens_per_s, planned.max_running, seconds)
+    gpu = plan.cluster.pools[planned.pool].gpu.name
+    return Replica(planned.tokens_per_s, planned.max_running, seconds, gpu=gpu)

@@ -14,6 +14,8 @@ class Tally:
     def __init__(self, version: int) -> None:
         self._version = version
         self._trained: list[GroupRecord] = []
+        self.makers: list[str] = []  # of each placed group, where one generator made all of it
+        self._gpus: list[str] = []
         self._rewards: list[float] = []
         self._parts: defaultdict[str, list[float]] = defaultdict(list)
         self._lengths: list[int] = []
@@ -31,7 +33,9 @@ class Tally:
         reason = f"every response got {group.rewards[0]:g}"
         return GroupRecord(group.row, group.epoch, "filtered", reason=reason)
 
-    def placed(self, group: Group) -> None:
+    def placed(self, group: Group, gpu: str) -> None:
+        self.makers.append("" if group.moves else group.replica)
+        self._gpus.append("" if group.moves else gpu)
         step, counts = self._version + 1, self._counts
         self._trained.append(
             GroupRecord(group.row, group.epoch, "trained", step, group.oldest_version)
@@ -51,6 +55,17 @@ class Tally:
             self._rewards.append(grade.reward)
             for name, value in grade.parts.items():
                 self._parts[name].append(value)
+
+    def _gaps_by_gpu(self, trained: m.Trained) -> dict[str, dict[int, float]]:
+        sums: defaultdict[tuple[str, int], list[tuple[float, int]]] = defaultdict(list)
+        for gpu, gaps in zip(self._gpus, trained.gaps, strict=False):
+            for age in gaps if gpu else ():
+                sums[gpu, age].append(gaps[age])
+        means: defaultdict[str, dict[int, float]] = defaultdict(dict)
+        for (gpu, age), parts in sorted(sums.items()):
+            total, tokens = map(sum, zip(*parts, strict=True))
+            means[gpu][age] = float(f"{total / tokens:.3g}")
+        return dict(means)
 
     def records(self, trained: m.Trained, now: float) -> list[GroupRecord | StepRecord]:
         counts, lengths = self._counts, self._lengths
@@ -79,5 +94,7 @@ class Tally:
             grading_failures=dict(self._faults),
             reward_parts={name: fmean(values) for name, values in self._parts.items()},
             measures=trained.measures,
+            skipped_updates=trained.skipped_updates,
+            gaps_by_gpu=self._gaps_by_gpu(trained),
         )
         return [*self._trained, step]

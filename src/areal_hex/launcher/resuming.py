@@ -104,7 +104,7 @@ def _placement(plan: Plan) -> str:
     generators = [f"{generating.count(name)} {name}" for name in dict.fromkeys(generating)]
     return (
         f"training on {' + '.join(stages)} with cp {trainer.cp} and ep {trainer.ep}, "
-        f"generating on {' + '.join(generators)}"
+        f"generating on {'the same' if plan.shares_device else ' + '.join(generators)}"
     )
 
 

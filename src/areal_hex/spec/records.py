@@ -46,6 +46,8 @@ class StepRecord(Struct):
     grading_failures: dict[GradingFault, int] = {}
     reward_parts: dict[str, float] = {}
     measures: dict[str, float] = {}
+    skipped_updates: int = 0
+    gaps_by_gpu: dict[str, dict[int, float]] = {}
 
 
 class EvaluationRecord(Struct):

@@ -1,11 +1,15 @@
 """A step's samples as their groups arrive, and the work that each arrival makes possible."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from areal_hex.spec.job import Job
 from areal_hex.trainer.advantages import advantages, gae, standardised
 from areal_hex.trainer.packing import Sample
 from areal_hex.wire.messages import Group
+
+MOST_REWARD = 1e38  # in 32 bits
+IDLE_GROUPS_A_WITNESS = 4
 
 
 class Batch:
@@ -16,7 +20,7 @@ class Batch:
         self._parts = job.minibatch_places
         self.samples: list[Sample] = []
         self._seen = self._judged = 0  # this many were handed out, and have their advantage
-        self.tokens, self.seconds = 0, 0.0
+        self.tokens, self.unusable, self.seconds = 0, 0, 0.0
 
     def minibatches(self) -> list[list[Sample]]:
         return [[self.samples[index] for index in part] for part in self._parts]
@@ -40,11 +44,19 @@ class Batch:
 
     def add(self, groups: list[Group]) -> list[Sample]:
         """Given all groups so far, the samples that are new."""
-        before, by_response = len(self.samples), self._algorithm.average == "response_mean"
-        for group in groups[before // self._job.batch.responses_per_prompt :]:
+        before, size = len(self.samples), self._job.batch.responses_per_prompt
+        for number, group in enumerate(groups[before // size :], before // size):
+            graded = all(abs(reward) < MOST_REWARD for reward in group.rewards)
             for response, reward in zip(group.responses, group.rewards, strict=True):
-                weight = 1 / response.sampled if by_response else 1
-                self.samples.append(Sample(group.prompt, response, self.tokens, reward, weight))
+                weight = 1 / response.sampled if self._algorithm.average == "response_mean" else 1
+                sound = np.isfinite(np.frombuffer(response.logprobs, np.float32).sum())
+                if not sound:  # zeros make a gap too, which is held against its generator
+                    response = replace(response, logprobs=bytes(len(response.logprobs)))
+                if not (sound and graded):  # one such would spoil its whole minibatch
+                    weight, self.unusable = 0, self.unusable + 1
+                kept = reward if graded else 0
+                sample = Sample(group.prompt, response, self.tokens, kept, weight, number)
+                self.samples.append(sample)
                 self.tokens += response.sampled
         return self.samples[before:]
 
@@ -64,7 +76,7 @@ class Batch:
             if index not in first and (index >= self._judged or self.matters(sample))
         ]
         if whole and len(samples) > seen:
-            forward = sorted(forward + self._witness(), key=lambda sample: sample.start)
+            forward = sorted(forward + self._witnesses(), key=lambda sample: sample.start)
         ready = [samples[index] for index in range(judged, self._judged) if index in first]
         return forward, list(filter(self.matters, ready))
 
@@ -83,7 +95,15 @@ class Batch:
             sample.returns = own + sample.values
             sample.advantage = standard[sample.start :][: len(own)]
 
-    def _witness(self) -> list[Sample]:
-        """A fresh response to measure `logprob_gap` on, where every such response is skipped."""
+    def _witnesses(self) -> list[Sample]:
+        """Skipped responses to measure the gap on. A generator gone wrong may earn only zeros."""
+        size = self._job.batch.responses_per_prompt
+        groups = [self.samples[start : start + size] for start in range(0, len(self.samples), size)]
+        idle = [group for group in groups if not any(map(self.matters, group))]
+        chosen = [
+            min(group, key=lambda sample: sample.response.length)
+            for group in idle[self.version % IDLE_GROUPS_A_WITNESS :: IDLE_GROUPS_A_WITNESS]
+        ]
         fresh = [s for s in self.samples if self.version in dict(s.response.spans)]
-        return [] if any(map(self.matters, fresh)) else fresh[:1]
+        chosen += [] if any(map(self.matters, fresh)) else fresh[:1]
+        return list({sample.start: sample for sample in chosen}.values())

@@ -4,10 +4,13 @@ import functools
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -25,7 +28,8 @@ from areal_hex.trainer.passes import Passes
 from areal_hex.trainer.tensors import load_start, whole_tensors
 from areal_hex.wire.messages import Group, Trained
 
-FP16_ADVICE = " at any loss scale; the model's values may not fit fp16, so use bf16 or fp32"
+FP16_ADVICE = "; the model's values may not fit fp16, so `resume` with bf16 or fp32"
+MOST_TROUBLED_STEPS = 3
 
 
 class Learner:
@@ -67,7 +71,7 @@ class Learner:
         self.block = math.lcm(groups.tp.size(), groups.ep.size())
         self.leads_stage, self.gathers = self.place == 0, self.place < self.block
         self._batch: Batch | None = None
-        self._overflows = 0
+        self._counts: dict[str, float] = {}  # of the step under way
         self.on_progress: Callable[[], object] = lambda: None
 
     def stage_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -88,7 +92,7 @@ class Learner:
     def step(self, groups: list[Group], version: int) -> Trained:
         assert len(groups) == self._job.batch.prompts
         began, settings = time.monotonic(), self._job.optimizer
-        batch, self._overflows = self._advance(groups, version), 0
+        batch, self._counts = self._advance(groups, version), defaultdict(float)
         share = settings.lr_share(version, self._job.steps)
         norm = self._train(self.policy, batch, settings.lr * share)
         measures = {"lr": settings.lr * share}
@@ -96,15 +100,17 @@ class Learner:
             measures["critic_grad_norm"] = self._train(
                 self.critic, batch, settings.critic_lr * share
             )
-        self._batch, sums = None, self._objective.totals(self.everyone)
+        self._batch, sums, gaps = None, self._counts, self._objective.all_gaps(self.everyone)
+        total, fresh = np.sum([gap.get(0, (0, 0)) for gap in gaps], 0).tolist()
         return Trained(
             loss=sums["loss"] / batch.divisor(batch.samples),
             grad_norm=norm,
             clip_fraction=sums["clipped"] / batch.tokens,
-            logprob_gap=sums["gap"] / sums["fresh"] if sums["fresh"] else None,
+            logprob_gap=total / fresh if fresh else None,
             measures=measures | self._measures(batch, sums),
             seconds=batch.seconds + time.monotonic() - began,
-            gap_tokens=round(sums["fresh"]),
+            gaps=gaps,
+            skipped_updates=round(sums["skipped"]),
         )
 
     def _measures(self, batch: Batch, sums: dict[str, float]) -> dict[str, float]:
@@ -123,7 +129,9 @@ class Learner:
             measures |= {
                 f"{n.model.prefix}loss_scale": n.progress.loss_scale for n in self.networks
             }
-            measures["overflows"] = self._overflows
+            measures["overflows"] = sums["overflows"]
+        if batch.unusable:
+            measures["unusable_responses"] = batch.unusable
         return measures
 
     def _advance(self, groups: list[Group], version: int) -> Batch:
@@ -133,6 +141,7 @@ class Learner:
             self._batch = Batch(self._job, version)
             self.policy.ddp.zero_grad_buffer()
             objective.sums.zero_()
+            objective.gaps.zero_()
         new = self._batch.add(groups)
         if self._reference:
             find("reference", self._reference, new, objective.logprobs)
@@ -147,28 +156,53 @@ class Learner:
         loss = functools.partial(self._objective.loss, scale=network.progress.loss_scale)
         self._passes.run(network.model, samples, loss, version, forward_only=False)
 
+    def _take_gradient(self, network: Network, batch: Batch, samples: list[Sample]) -> None:
+        network.ddp.zero_grad_buffer()
+        self._accumulate(network, list(filter(batch.matters, samples)), batch.version)
+
+    def _update(self, network: Network, batch: Batch, samples: list[Sample], lr: float) -> float:
+        """Returns the norm of the gradient. Where that is not finite, nothing has changed."""
+        before, sums = replace(network.progress), self._objective.take_sums(self.everyone)
+        if not all(map(math.isfinite, sums.values())):
+            return math.nan
+        while not math.isfinite(norm := network.update(batch.divisor(samples), lr)):
+            if not network.lower_scale():
+                network.progress = before  # the scale was not at fault
+                return norm
+            self._counts["overflows"] += 1
+            gaps = self._objective.gaps.clone()
+            self._take_gradient(network, batch, samples)
+            self._objective.sums.zero_()  # a token counts once
+            self._objective.gaps = gaps
+        for name, value in sums.items():
+            self._counts[name] += value
+        return norm
+
     def _train(self, network: Network, batch: Batch, lr: float) -> float:
-        """An update for each minibatch. Returns the mean norm of their gradients."""
-
-        def take_gradient(samples: list[Sample]) -> None:
-            network.ddp.zero_grad_buffer()
-            self._accumulate(network, list(filter(batch.matters, samples)), batch.version)
-
+        """An update for each minibatch. Returns the mean norm of those that were not skipped."""
         norms = []
         for number, samples in enumerate(batch.minibatches()):
             if number or network is self.critic:  # the policy's first is there already
-                take_gradient(samples)
-            sums = self._objective.sums.clone()
-            while not math.isfinite(norm := network.update(batch.divisor(samples), lr)):
-                if not network.lower_scale():
-                    raise RunError(
-                        f"the {'critic' if network is self.critic else 'policy'}'s gradient in "
-                        f"step {batch.version + 1} is not finite"
-                        + FP16_ADVICE
-                        * (self.plan.precision == "fp16")
-                    )
-                self._overflows += 1
-                take_gradient(samples)
-                self._objective.sums.copy_(sums)  # a token counts once
-            norms.append(norm)
-        return statistics.fmean(norms)
+                self._take_gradient(network, batch, samples)
+            norms.append(self._update(network, batch, samples, lr))
+        taken = list(filter(math.isfinite, norms))
+        self._counts["skipped"] += (skipped := len(norms) - len(taken))
+        network.progress.troubled_steps = network.progress.troubled_steps + 1 if skipped else 0
+        self._require_sound(network, batch.version + 1)
+        return statistics.fmean(taken or [0])
+
+    def _require_sound(self, network: Network, step: int) -> None:
+        """Before any generator or checkpoint gets this step's weights."""
+        whose = "critic" if network is self.critic else "policy"
+        advice = FP16_ADVICE * (self.plan.precision == "fp16")
+        if (steps := network.progress.troubled_steps) >= MOST_TROUBLED_STEPS:
+            raise RunError(
+                f"the {whose}'s loss or gradient was not finite in {steps} steps in a row, "
+                f"up to step {step}{advice}"
+            )
+        dist.all_reduce(broken := torch.tensor(int(not network.is_finite())), group=self.everyone)
+        if broken:
+            raise RunError(
+                f"the {whose}'s weights or moments overflowed in step {step}; check the job's "
+                f"`optimizer`{advice}"
+            )

@@ -30,6 +30,7 @@ class Progress:
     updates: int = 0
     since_overflow: int = 0
     scaled: bool = False
+    troubled_steps: int = 0  # in a row, each with a skipped update
 
 
 class Network:
@@ -97,6 +98,14 @@ class Network:
         if self._scales and progress.since_overflow % UPDATES_TO_DOUBLE == 0:
             progress.loss_scale = min(2 * progress.loss_scale, MOST_SCALE)
         return norm
+
+    def is_finite(self) -> bool:
+        """Of this rank's weights, as the model holds them, and of Adam's larger moment."""
+        tensors = [weight.data for weight in self.model.parameters()]
+        for distributed in self.optimizer.chained_optimizers:
+            tensors += [slot["exp_avg_sq"] for slot in distributed.optimizer.state.values()]
+        ends = [end for tensor in tensors if tensor.numel() for end in tensor.aminmax()]
+        return bool(torch.stack([end.float() for end in ends]).isfinite().all())
 
     def lower_scale(self) -> bool:
         """After an overflow. False if there is no lower scale to try."""

@@ -11,23 +11,33 @@ from areal_hex.trainer.head import Scores, score_tokens
 from areal_hex.trainer.loss import policy_terms, value_loss
 from areal_hex.trainer.model import Model
 from areal_hex.trainer.packing import Pack
+from areal_hex.wire.messages import Gaps
 
-SUMS = (
-    *("loss", "clipped", "fresh", "gap", "kl", "entropy", "capped_fraction"),
-    *("value_loss", "value_mean"),
-)
+SUMS = ("loss", "clipped", "kl", "entropy", "capped_fraction", "value_loss", "value_mean")
+AGES = 8  # the last stands for all older ones
+MOST_GAP = 100
 
 
 class Objective:
-    """`sums` are this rank's part of `SUMS`, over the tokens that it has seen in this step."""
+    """It keeps this rank's part of `SUMS`, and `gaps`: a sum and a count by group and age."""
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self._algorithm, self._temperature = job.algorithm, job.generation.temperature
         self.sums = torch.zeros(len(SUMS), dtype=torch.float64, device=device)
+        self.gaps = self.sums.new_zeros(job.batch.prompts, AGES, 2)
 
-    def totals(self, everyone: dist.ProcessGroup) -> dict[str, float]:
-        dist.all_reduce(sums := self.sums.cpu(), group=everyone)
+    def take_sums(self, everyone: dist.ProcessGroup) -> dict[str, float]:
+        """All ranks' totals since the call before."""
+        dist.all_reduce(sums := self.sums.to("cpu", copy=True), group=everyone)
+        self.sums.zero_()
         return dict(zip(SUMS, sums.tolist(), strict=True))
+
+    def all_gaps(self, everyone: dist.ProcessGroup) -> list[Gaps]:
+        dist.all_reduce(gaps := self.gaps.cpu(), group=everyone)
+        return [
+            {age: (total, round(tokens)) for age, (total, tokens) in enumerate(group) if tokens}
+            for group in gaps.tolist()
+        ]
 
     def logprobs(self, model: Model, pack: Pack, hidden: Tensor) -> Tensor:
         return self._scores(model, pack, hidden).logprobs
@@ -90,4 +100,8 @@ class Objective:
                 self.sums[SUMS.index(name)] += term.double().sum()
 
     def _note_gaps(self, model: Model, pack: Pack, proximal: Tensor) -> None:
-        self._note(model, fresh=pack.fresh, gap=(proximal - pack.behaviour).abs() * pack.fresh)
+        if model.pg_collection.tp.rank() == 0:
+            gap = (proximal - pack.behaviour).abs().nan_to_num(MOST_GAP).clamp(max=MOST_GAP)
+            cells = pack.group, pack.ages.clamp(max=AGES - 1)
+            terms = torch.stack([gap, torch.ones_like(gap)], 1).double()
+            self.gaps.index_put_(cells, terms, accumulate=True)

@@ -27,6 +27,7 @@ class Sample:
     start: int = 0
     reward: float = 0
     weight: float = 1
+    group: int = 0
     advantage: float | np.ndarray = 0
     reference: float | np.ndarray = 0
     values: float | np.ndarray = 0
@@ -107,7 +108,8 @@ class Pack:
     reference: Tensor
     values: Tensor
     returns: Tensor
-    fresh: Tensor
+    group: Tensor
+    ages: Tensor
     proximal: Tensor | None
 
     def to(self, device: torch.device) -> "Pack":
@@ -179,6 +181,7 @@ def make_pack(samples: list[Sample], version: int, slicing: Slicing) -> Pack:
         **{
             name: column(name) for name in ("weight", "advantage", "reference", "values", "returns")
         },
-        fresh=by_target([versions[sampled] == version], torch.bool),
+        group=by_target([np.repeat([s.group for s in samples], lengths)], torch.long),
+        ages=by_target([version - versions[sampled]], torch.long),
         proximal=by_target(proximal, torch.float) if len(proximal) == len(samples) else None,
     )

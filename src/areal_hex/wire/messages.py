@@ -164,13 +164,18 @@ class Train(_Message):
     version: int
 
 
+Gaps = dict[int, tuple[float, int]]
+"""By tokens' age: how far their log-probabilities are from the trainer's in all, and how many."""
+
+
 class Trained(_Message):
     loss: float
     grad_norm: float
     clip_fraction: float
     logprob_gap: float | None
     seconds: float
-    gap_tokens: int = 0
+    gaps: list[Gaps] = []  # for each group, in the order sent
+    skipped_updates: int = 0
     measures: dict[str, float] = {}  # whatever else the algorithm has to log
 
 
