@@ -1,7 +1,6 @@
 """Run by test_parity.py, once a rank: take each listed step, and note how far off it is."""
 
 import json
-import pickle
 import sys
 import weakref
 from datetime import timedelta
@@ -136,7 +135,7 @@ def take_step(folder, version, plan, reference, device):
 
 
 def main(take_step=take_step):
-    steps, rank = pickle.loads(Path(sys.argv[1]).read_bytes()), int(sys.argv[2])
+    steps, rank = torch.load(sys.argv[1], weights_only=False), int(sys.argv[2])
     device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -462,9 +463,9 @@ LANDLOCK, UNSHARE = "444", {"x86_64": "272", "aarch64": "97"}[os.uname().machine
 @pytest.mark.parametrize("missing", [[UNSHARE], [LANDLOCK], [LANDLOCK, UNSHARE]])
 @pytest.mark.parametrize("user", [None, 65534])
 def test_either_guard_of_files_will_do_and_without_one_nothing_runs(missing, user):
-    python = "/usr/bin/python3" if user else sys.executable  # root's own may be out of reach
-    if user and (os.geteuid() or subprocess.run([python, "-P", "-c", ""]).returncode):
-        pytest.skip("needs root, and a system Python of 3.11 or newer")
+    python = Path(sys.executable).resolve()
+    if user and (os.geteuid() or not all(p.stat().st_mode & stat.S_IXOTH for p in python.parents)):
+        pytest.skip("needs root, and a Python that other users can reach")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         os.chmod(folder, 0o755)
         shutil.copytree(ROOT / "src/areal_hex", Path(folder, "areal_hex"), symlinks=True)

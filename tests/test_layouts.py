@@ -6,6 +6,7 @@ import pytest
 
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.model import ModelShape
+from areal_hex.spec.run import Attempt
 from areal_hex.trainer.ranks import SharedLink
 
 DENSE = {
@@ -40,6 +41,6 @@ def test_a_layout_is_accepted_or_refused_with_its_arithmetic(config, tps, cp, ep
 
 
 def test_later_ranks_wait_for_the_controller_under_the_start_deadline(tmp_path):
-    context = SimpleNamespace(attempt=SimpleNamespace(path=tmp_path), index=1, start_seconds=0)
+    context = SimpleNamespace(attempt=Attempt(tmp_path), index=1, start_seconds=0)
     with pytest.raises(RunError, match=r"controller did not start .*start_seconds"):
         SharedLink(context, everyone=None)

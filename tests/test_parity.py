@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -162,7 +161,9 @@ def reference(tiny_model, tmp_path_factory, device):
 
 def run_ranks(steps, scratch, device, script="parity_ranks.py"):
     """The same processes serve all layouts, since starting one takes longer than a step."""
-    (scratch / "steps.pickle").write_bytes(pickle.dumps(steps))
+    import torch
+
+    torch.save(steps, scratch / "steps.pickle")
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",

@@ -44,7 +44,8 @@ def _by_hand(work: Workload, used: dict[str, int]) -> Plan | None:
     gpus = np.array([pool.gpus for pool in pools.values()])
     order = np.argsort([-pool.gpu.tflops for pool in pools.values()], kind="stable")
     training = np.zeros_like(gpus)
-    training[order] = np.diff(gpus[order].cumsum().clip(0, max(gpus.sum() // 4, 1)), prepend=0)
+    quarter = max(int(gpus.sum()) // 4, 1)
+    training[order] = np.diff(gpus[order].cumsum().clip(0, quarter), prepend=0)
     found = Search(work, quick=True).split_at(training) if gpus.sum() > 1 else None
     return found and write_up(work, found.pipeline, found.replicas, math.inf)
 

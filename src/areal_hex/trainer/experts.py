@@ -5,18 +5,15 @@ torch's `grouped_mm` gives a wrong gradient to an expert without tokens.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
 
 from areal_hex.trainer.fused import SwiGLU
-
-# The router reads this name, which Megatron defines only where Transformer Engine is installed.
-vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 def _multiply(lefts: Sequence[Tensor], rights: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
@@ -69,8 +66,7 @@ class Experts(torch.nn.Module):
 
 
 def mixture_spec(device: torch.device) -> Any:
-    experts = ModuleSpec(Experts, params={"device": device})
-    return ModuleSpec(MoELayer, submodules=MoESubmodules(experts=experts))
+    return partial(MoELayer, submodules=MoESubmodules(experts=partial(Experts, device=device)))
 
 
 def forget_routing(mixture: Any, *_: Any) -> None:

@@ -24,6 +24,11 @@ def tensor_groups(trainer: Trainer) -> list[np.ndarray]:
     return grids
 
 
+def host_group(seconds: float) -> Any:
+    """All ranks, for tensors in host memory."""
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+
+
 def make_groups(trainer: Trainer, seconds: float) -> ProcessGroupCollection:
     """Megatron's global groups stay unset, so a use of one fails instead of being wrong."""
     grids, cp, ep = tensor_groups(trainer), trainer.cp, trainer.ep

@@ -7,7 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from areal_hex.spec.errors import RunError
 from areal_hex.spec.model import ModelConfig
 from areal_hex.spec.plan import Plan
 from areal_hex.trainer.batch import Batch
-from areal_hex.trainer.groups import make_groups
+from areal_hex.trainer.groups import host_group, make_groups
 from areal_hex.trainer.model import Model
 from areal_hex.trainer.network import Network
 from areal_hex.trainer.objective import Objective
@@ -49,7 +48,7 @@ class Learner:
     ) -> None:
         self.plan, self._job, algorithm = plan, plan.job, plan.job.algorithm
         self.groups = groups = make_groups(plan.trainer, seconds)
-        self.everyone = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+        self.everyone = host_group(seconds)
 
         def model(load: bool, is_critic: bool = False) -> Model:
             made = Model(config, plan, groups, device, is_critic)

@@ -67,6 +67,7 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
 def _import_for_cpu() -> None:
     modules: Any = sys.modules
     modules.update(dict.fromkeys(CUDA_ONLY))  # importing them now raises ImportError
+    logging.getLogger("torch.utils.cpp_extension").disabled = True  # it would miss CUDA aloud
     library: Any = torch
     real_compile = library.compile  # Megatron decorates small functions with it at import
     library.compile = lambda function=None, **_: function or (lambda inner: inner)
@@ -115,10 +116,13 @@ def _import_for_cpu() -> None:
 
 
 def import_megatron() -> None:
-    warnings.filterwarnings("ignore", ".*(Apex|Transformer ?Engine|absl)")  # all are optional
+    warnings.filterwarnings("ignore", ".*(Apex|Transformer ?Engine|absl|Mimo)")  # all are optional
     warnings.filterwarnings("ignore", category=FutureWarning)  # about Megatron's calls, not ours
     warnings.filterwarnings(
         "ignore", "full scope is deprecated|The .grad attribute", module="megatron"
     )
+    warnings.filterwarnings("ignore", category=SyntaxWarning, module=".*megatron")
+    # It would warn that it lays out its own buffers.
+    logging.getLogger("megatron.core.distributed.distributed_data_parallel").setLevel(logging.ERROR)
     if not torch.cuda.is_available():
         _import_for_cpu()

@@ -1,4 +1,4 @@
-"""Megatron's GPT model, built from a Hugging Face config and fed with packs."""
+"""Megatron's transformer layers, built from a Hugging Face config and fed with packs."""
 
 import importlib.util
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.enums import ModelType
+from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from torch import Tensor
 
 from areal_hex.spec.architecture import HEAD, Shapes
@@ -40,7 +41,7 @@ def _layer_spec(model: ModelConfig, device: torch.device) -> Any:
             qk_layernorm=qk_norm, normalization="RMSNorm"
         )
         spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
-    spec.submodules.mlp.submodules.activation_func = SwiGLU
+    spec.submodules.mlp.keywords["submodules"].activation_func = SwiGLU
     if model.num_experts:
         spec.submodules.pre_mlp_layernorm = _Norm
         spec.submodules.mlp = mixture_spec(device)
@@ -49,10 +50,6 @@ def _layer_spec(model: ModelConfig, device: torch.device) -> Any:
     if qk_norm:
         attention.q_layernorm = attention.k_layernorm = _Norm
     return spec
-
-
-def _left_for_loading(weight: Tensor) -> None:
-    """`perform_initialization=False` would leave split weights unmarked, and so clipping wrong."""
 
 
 def _transformer_config(model: ModelConfig, plan: Plan, tp: int) -> TransformerConfig:
@@ -94,8 +91,7 @@ def _transformer_config(model: ModelConfig, plan: Plan, tp: int) -> TransformerC
         add_qkv_bias=model.model_type == "qwen2",
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        init_method=_left_for_loading,
-        output_layer_init_method=_left_for_loading,
+        perform_initialization=False,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
@@ -111,7 +107,7 @@ def _transformer_config(model: ModelConfig, plan: Plan, tp: int) -> TransformerC
     )
 
 
-class Model(GPTModel):
+class Model(MegatronModule):
     """This rank's part of the model. The last stage returns hidden states, never logits.
 
     A critic has one row for a head, which starts at zero and is whole on every rank of that stage.
@@ -125,35 +121,45 @@ class Model(GPTModel):
         device: torch.device,
         is_critic: bool,
     ) -> None:
-        stage = groups.pp.rank()
+        super().__init__(config := _transformer_config(model, plan, groups.tp.size()))
+        self._shape, self.is_critic, self.prefix = model, is_critic, "critic_" * is_critic
+        self.model_type = ModelType.encoder_or_decoder
+        self.pg_collection, stage = groups, groups.pp.rank()
+        self.pre_process, self.post_process = stage == 0, stage == groups.pp.size() - 1
+        self.share_embeddings_and_output_weights = model.tie_word_embeddings and not is_critic
+
+        def matrix(rows: int, **marks: bool) -> torch.nn.Parameter:
+            values = torch.zeros(rows, model.hidden_size, dtype=config.params_dtype, device=device)
+            vars(weight := torch.nn.Parameter(values)).update(marks)
+            return weight
+
+        own_words = model.vocab_size // groups.tp.size()
+        if self.pre_process:
+            self.embedding = matrix(own_words, tensor_model_parallel=True)
         layers = [_layer_spec(model, device)] * plan.trainer.stages[stage].layers
-        super().__init__(
-            _transformer_config(model, plan, groups.tp.size()),
+        self.decoder = TransformerBlock(
+            config,
             TransformerBlockSubmodules(layers, layer_norm=_Norm),
-            vocab_size=model.vocab_size,
-            max_sequence_length=model.max_position_embeddings,
-            pre_process=stage == 0,
-            post_process=stage == len(plan.trainer.stages) - 1,
-            share_embeddings_and_output_weights=model.tie_word_embeddings and not is_critic,
-            position_embedding_type="none",  # positions in a pack are ours to give
+            pre_process=self.pre_process,
+            post_process=self.post_process,
             pg_collection=groups,
         )
-        self._shape, self.is_critic, self.prefix = model, is_critic, "critic_" * is_critic
-        if is_critic and self.post_process:
-            self.output_layer = torch.nn.Linear(
-                model.hidden_size, 1, bias=False, dtype=self.config.params_dtype
-            )
-            torch.nn.init.zeros_(self.output_layer.weight)
+        if self.post_process:
+            tied = self.share_embeddings_and_output_weights
+            if is_critic:
+                self.head = matrix(1)
+            elif tied and self.pre_process:
+                self.head = self.embedding
+            else:  # a shared copy does not count in the gradient's norm
+                self.head = matrix(own_words, tensor_model_parallel=True, shared=tied)
         for layer in self.decoder.layers if model.num_experts else ():
             layer.mlp.register_forward_hook(forget_routing)
         angles = rope_angles(model, plan.context_tokens, device)[:, None]
         self._cos_sin = [x.to(self.config.params_dtype) for x in (angles.cos(), angles.sin())]
         self.to(device)
 
-    @property
-    def head(self) -> Any:
-        tied = self.share_embeddings_and_output_weights
-        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        self.decoder.set_input_tensor(*received)
 
     def tensors(self, layers: range) -> Shapes:
         """What a checkpoint holds of the stage that has these layers."""
@@ -165,7 +171,7 @@ class Model(GPTModel):
 
     def _embed(self, tokens: Tensor) -> Any:
         tp = self.pg_collection.tp
-        rows = Lookup.apply(self.embedding.word_embeddings.weight, tokens, tp.rank())[:, None]
+        rows = Lookup.apply(self.embedding, tokens, tp.rank())[:, None]
         return tensor_parallel.reduce_scatter_to_sequence_parallel_region(rows, group=tp)
 
     def forward(self, pack: Pack) -> Any:
@@ -173,7 +179,7 @@ class Model(GPTModel):
         tp, split = self.pg_collection.tp, self.config.sequence_parallel
         if split and not self.pre_process:
             whole = self.decoder.input_tensor
-            self.set_input_tensor(tensor_parallel.scatter_to_sequence_parallel_region(whole, tp))
+            self.set_input_tensor([tensor_parallel.scatter_to_sequence_parallel_region(whole, tp)])
         cos_sin = tuple(table[pack.positions] for table in self._cos_sin)
         hidden = self.decoder(
             hidden_states=self._embed(pack.tokens) if self.pre_process else None,

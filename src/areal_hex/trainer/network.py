@@ -89,7 +89,8 @@ class Network:
         factor = 1 / (divisor * progress.loss_scale)
         if not math.isfinite(norm := float(self.optimizer.get_grad_norm()) * factor):
             return norm
-        self.ddp.scale_gradients(min(self._settings.grad_clip / (norm + 1e-6), 1) * factor)
+        factor *= min(self._settings.grad_clip / (norm + 1e-6), 1)
+        self.ddp.scale_gradients(torch.tensor(factor))
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step_with_ready_grads()

@@ -80,8 +80,9 @@ class TiedTable:
     def __init__(self, model: Model, shards: dict[Any, slice], everyone: Any) -> None:
         """`shards` are this rank's runs of its flattened parameters."""
         self._pieces: Transfers = []
-        tied = model.share_embeddings_and_output_weights
-        table: Any = model.head if tied and model.pre_process != model.post_process else None
+        table: Any = None
+        if model.share_embeddings_and_output_weights and model.pre_process != model.post_process:
+            table = model.embedding if model.pre_process else model.head
         start = stop = offset = 0
         if table in shards:
             offset = model.pg_collection.tp.rank() * table.numel()

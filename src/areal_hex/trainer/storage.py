@@ -23,6 +23,7 @@ from areal_hex.spec.architecture import Shapes
 from areal_hex.spec.drafts import INDEX, Drafts, sync
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import RunFolder
+from areal_hex.trainer.groups import host_group
 from areal_hex.trainer.learner import Learner
 from areal_hex.trainer.model import Model
 from areal_hex.trainer.network import Network, Progress
@@ -140,7 +141,7 @@ class Checkpoints:
     def __init__(self, learner: Learner, seconds: float) -> None:
         self._learner, self._thread = learner, ThreadPoolExecutor(1)
         self._timeout = timedelta(seconds=seconds)
-        self._writers = dist.new_group(backend="gloo", timeout=self._timeout)
+        self._writers = host_group(seconds)
         self.files_written = 0
 
     def save(self, folder: Path) -> Future[None]:

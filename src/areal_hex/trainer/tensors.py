@@ -87,7 +87,7 @@ def _layer_parts(layer: Any, pick: Pick) -> dict[str, Part]:
 def _parts(model: Model, pick: Pick) -> dict[str, Part]:
     parts = {}
     if model.pre_process:
-        parts[EMBEDDING] = Part(pick(model.embedding.word_embeddings.weight), 0)
+        parts[EMBEDDING] = Part(pick(model.embedding), 0)
     for layer in model.decoder.layers:
         at = f"model.layers.{layer.layer_number - 1}."
         parts |= {at + name: part for name, part in _layer_parts(layer, pick).items()}

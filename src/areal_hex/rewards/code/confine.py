@@ -18,7 +18,7 @@ CAP_DAC_READ_SEARCH = 1 << 2
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(function: str, *arguments: Any) -> int:
+def call_libc(function: str, *arguments: Any) -> int:
     wide = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     if (result := getattr(_libc, function)(*wide)) < 0:
         raise OSError(f"{function}: {os.strerror(ctypes.get_errno())}")
@@ -26,10 +26,10 @@ def _call(function: str, *arguments: Any) -> int:
 
 
 def _landlock_rules(folders: list[str]) -> int:
-    rules = _call("syscall", LANDLOCK_CREATE, struct.pack("Q", EVERY_ACCESS), 8, 0)
+    rules = call_libc("syscall", LANDLOCK_CREATE, struct.pack("Q", EVERY_ACCESS), 8, 0)
     for folder in folders:
         handle = os.open(folder, os.O_PATH)
-        _call("syscall", LANDLOCK_ADD, rules, 1, struct.pack("=Qi", READ_ACCESS, handle), 0)
+        call_libc("syscall", LANDLOCK_ADD, rules, 1, struct.pack("=Qi", READ_ACCESS, handle), 0)
         os.close(handle)
     return rules
 
@@ -37,16 +37,16 @@ def _landlock_rules(folders: list[str]) -> int:
 def _change_root(folders: list[str]) -> None:
     """Moves this process into a private file system that holds only these folders."""
     user, group = os.geteuid(), os.getegid()
-    _call("unshare", CLONE_NEWUSER | CLONE_NEWNS)
+    call_libc("unshare", CLONE_NEWUSER | CLONE_NEWNS)
     maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
     for name, text in maps.items():
         with open(f"/proc/self/{name}", "w") as file:
             file.write(text)
     handles = {folder: os.open(folder, os.O_PATH) for folder in folders}
-    _call("mount", b"tmpfs", b"/dev", b"tmpfs", 0, None)  # any folder that is not above /proc
+    call_libc("mount", b"tmpfs", b"/dev", b"tmpfs", 0, None)  # any folder that is not above /proc
     for folder, handle in handles.items():
         os.makedirs(target := os.fsencode("/dev" + folder), exist_ok=True)
-        _call("mount", b"/proc/self/fd/%d" % handle, target, None, MS_BIND_RECURSIVELY, None)
+        call_libc("mount", b"/proc/self/fd/%d" % handle, target, None, MS_BIND_RECURSIVELY, None)
         os.close(handle)
     os.chroot("/dev")
     os.chdir("/")
@@ -55,9 +55,9 @@ def _change_root(folders: list[str]) -> None:
 def _drop_capabilities() -> None:
     """Root keeps only its right to read, as the interpreter may belong to somebody else."""
     header, held = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    _call("capget", header, held)
+    call_libc("capget", header, held)
     kept = held[0] & CAP_DAC_READ_SEARCH
-    _call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    call_libc("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
 def _lower(kind: int, value: int) -> None:
@@ -89,7 +89,7 @@ class Confinement:
             except OSError as second:
                 raise OSError(f"no Landlock ({first}) and no user namespace ({second})") from None
         _drop_capabilities()
-        _call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        call_libc("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         _lower(resource.RLIMIT_CORE, 1)  # unlike 0, this also stops dumps that go to a pipe
         _lower(resource.RLIMIT_NOFILE, 64)
         _lower(resource.RLIMIT_SIGPENDING, 64)
@@ -97,7 +97,7 @@ class Confinement:
         resource.setrlimit(resource.RLIMIT_STACK, (most, most))  # RLIMIT_AS bounds recursion
 
     def enter(self, seconds: int, memory: int, output: int) -> None:
-        _call("prctl", PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        call_libc("prctl", PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         if os.getppid() != self._parent:
             raise OSError("the parent has gone")
         _lower(resource.RLIMIT_CPU, seconds)
@@ -105,5 +105,5 @@ class Confinement:
         _lower(resource.RLIMIT_FSIZE, output)
         if self._rules is not None:
             # Here and not in the parent: those who share a domain can open each other's /proc.
-            _call("syscall", LANDLOCK_RESTRICT, self._rules, 0)
-        _call("prctl", PR_SET_SECCOMP, 2, self._program, 0, 0)
+            call_libc("syscall", LANDLOCK_RESTRICT, self._rules, 0)
+        call_libc("prctl", PR_SET_SECCOMP, 2, self._program, 0, 0)

@@ -14,6 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from areal_hex.rewards.code.confine import call_libc
+
+MFD_CLOEXEC = 1
 MAX_THREADS = 64
 TICK = 0.02
 START_SECONDS = 120
@@ -38,7 +41,7 @@ class Limits(NamedTuple):
 
 
 def _memory_file(content: bytes = b"") -> int:
-    descriptor = os.memfd_create("areal-hex")
+    descriptor = call_libc("memfd_create", b"areal-hex", MFD_CLOEXEC)  # uv's Python has none in os
     os.pwrite(descriptor, content, 0)
     return descriptor
 
