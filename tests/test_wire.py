@@ -81,7 +81,7 @@ def test_a_role_names_the_controller_when_it_is_missing_or_silent(attempt):
 
 def test_control_overtakes_tokens_and_tokens_never_overtake_control(attempt):
     async def talk():
-        hub, bulk = Hub(attempt), [Grade(n, 0, 0, bytes(2**20)) for n in range(30)]
+        hub, bulk = Hub(attempt), [Grade(n, 0, 0, bytes(n * 2**17)) for n in range(30)]
         (link := Link(attempt, "reward", 5, 5)).send(Hello())
         await hub.receive(5)
         for message in (Sync(0), *bulk, Sync(1), last := Grade(30, 0, 0, b"")):

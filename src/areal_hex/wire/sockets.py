@@ -22,7 +22,7 @@ from areal_hex.spec.run import Attempt, write_record
 from areal_hex.wire import addresses
 from areal_hex.wire.messages import CONTROLLER, BulkMessage, Gone, Hello, Message
 
-MAX_MESSAGE_BYTES = 2**30
+PART_BYTES = 2**20  # the limit on a frame is also what a client without the key can make us hold
 MOST_CONNECTING = 4096
 CONTROL, BULK = 0, 1
 LANES = {CONTROL: CONTROLLER, BULK: f"{CONTROLLER}-bulk"}
@@ -55,11 +55,15 @@ def _socket(context: zmq.Context, kind: int, lane: int) -> Any:
     """Its `send` returns a future that is already done."""
     socket = zmq.asyncio.Socket(context.socket(kind))
     socket.affinity = 1 << lane  # a thread for each lane, since that is where encryption runs
-    socket.maxmsgsize = MAX_MESSAGE_BYTES
+    socket.maxmsgsize = PART_BYTES + 1024
     socket.linger = 0
     # Unbounded queues never drop or block a send. The staleness gate bounds what is under way.
     socket.sndhwm = socket.rcvhwm = 0
     return socket
+
+
+def _parts(body: bytes) -> list[memoryview]:
+    return [memoryview(body)[at : at + PART_BYTES] for at in range(0, len(body), PART_BYTES)]
 
 
 class _Frame(msgspec.Struct, array_like=True):
@@ -154,7 +158,9 @@ class Hub:
 
     def _write(self, peer: bytes, lane: int, body: bytes) -> None:
         try:
-            self._sockets[lane].send_multipart([peer, body], zmq.NOBLOCK, copy=False).result()
+            self._sockets[lane].send_multipart(
+                [peer, *_parts(body)], zmq.NOBLOCK, copy=False
+            ).result()
         except zmq.ZMQError:
             self._inbox.append((peer, Gone()))
 
@@ -180,9 +186,11 @@ class Hub:
     async def _read(self, deadline: float) -> bool:
         while not self._inbox and (lane := await _readable(self._sockets, deadline)) is not None:
             try:
-                peer, body = await self._sockets[lane].recv_multipart()
+                peer, *parts = await self._sockets[lane].recv_multipart()
                 if not (life := self._lives[peer]).over:
-                    self._inbox += [(peer, new) for new in life.order.arrived(lane, body)]
+                    self._inbox += [
+                        (peer, new) for new in life.order.arrived(lane, b"".join(parts))
+                    ]
             except (ValueError, RecursionError) as error:
                 logging.warning("refused a malformed message: %s", error)
                 break
@@ -222,7 +230,7 @@ class Link:
     def send(self, message: Message) -> None:
         lane, body = self._order.frame(message)
         try:
-            self._sockets[lane].send(body, zmq.NOBLOCK, copy=False).result()
+            self._sockets[lane].send_multipart(_parts(body), zmq.NOBLOCK, copy=False).result()
         except zmq.Again:
             raise CutOffError("the connection to the controller has closed") from None
 
@@ -231,7 +239,8 @@ class Link:
         while not self._inbox:
             if (lane := await _readable(self._sockets, deadline)) is None:
                 raise RunError(f"the controller has been silent for {self._silence:g} s")
-            self._inbox += self._order.arrived(lane, await self._sockets[lane].recv())
+            parts = await self._sockets[lane].recv_multipart()
+            self._inbox += self._order.arrived(lane, b"".join(parts))
         return self._inbox.popleft()
 
 
