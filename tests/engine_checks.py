@@ -8,12 +8,14 @@ import os
 import sys
 from pathlib import Path
 
+import aiohttp
 import numpy as np
 import psutil
 import torch
+from listeners import is_private, paths_of, ports_of, shows
 from tiny import load_reference, reference_logprobs
 
-from areal_hex.generator import decoder, fp8, sglang_engine
+from areal_hex.generator import decoder, fp8
 from areal_hex.generator.draft import Draft
 from areal_hex.generator.embedded import EmbeddedEngine
 from areal_hex.spec.errors import RunError
@@ -23,7 +25,7 @@ from areal_hex.wire.messages import NOT_BEGUN, Response
 
 PROMPTS = [[5], list(range(10, 22)), list(range(10, 17))]
 STOP_TOKENS, MOST_TOKENS = [1, 7], 90
-GROUPS = itertools.count()
+GROUPS, DRAFTS = itertools.count(), []
 
 
 def checkpoint_tensors(model):
@@ -80,7 +82,28 @@ def gaps(models, prompt, response, temperature):
 def begin(engine, prompt, begun, deadline=0):
     group = next(GROUPS)
     drafts = [Draft(response, MOST_TOKENS, STOP_TOKENS) for response in begun]
+    DRAFTS.extend(drafts)
     return group, [*map(asyncio.ensure_future, engine.generate(group, prompt, deadline, drafts))]
+
+
+async def under_way():
+    """Until an open draft has grown past the two tokens that start its requests."""
+    async with asyncio.timeout(120):
+        while not any(draft.room and len(draft.tokens) > 2 for draft in DRAFTS):
+            await asyncio.sleep(0.002)
+
+
+def note_lengths_in_pause(engine, lengths):
+    call = engine._call
+
+    async def noting(path, body=None):
+        if path == "/continue_generation":
+            await asyncio.sleep(0.3)
+            lengths[:] = [len(draft.tokens) for draft in DRAFTS]
+            engine._call = call
+        return await call(path, body)
+
+    engine._call = noting
 
 
 async def first_of(tasks):
@@ -106,12 +129,15 @@ async def recalled_and_carried_on(engine, update):
     return list(zip(parts, await asyncio.gather(*begin(engine, prompt, parts)[1]), strict=True))
 
 
-async def order_of_endings(engine, most_tokens):
+def nearly_done(room):
+    length = MOST_TOKENS - room
+    tokens = np.full(length, 9, np.int32).tobytes()
+    return Response(tokens, bytes(4 * length), [(0, length)], False)
+
+
+async def order_of_endings(engine):
     """The deadlines of a crowd that has eight tokens each to go, the urgent ones sent last."""
-    length, order = most_tokens - 8, []
-    begun = Response(
-        np.full(length, 9, np.int32).tobytes(), bytes(4 * length), [(0, length)], False
-    )
+    begun, order = nearly_done(8), []
 
     async def note(deadline, task):
         await task
@@ -124,17 +150,40 @@ async def order_of_endings(engine, most_tokens):
 
 async def cached_prompt_tokens(engine, prompt):
     """What SGLang says that it found in its cache, for each request of a new group."""
-    cached, request = [], engine._request
+    cached, stream = [], engine._stream
 
-    async def noting(path, body):
-        reply = await request(path, body)
-        cached.append(reply["meta_info"]["cached_tokens"])
-        return reply
+    async def noting(body, draft):
+        meta = await stream(body, draft)
+        cached.append(meta["cached_tokens"])
+        return meta
 
-    engine._request = noting
-    await asyncio.gather(*begin(engine, prompt, [NOT_BEGUN] * 4)[1])
-    engine._request = request
+    engine._stream = noting
+    await asyncio.gather(*begin(engine, prompt, [nearly_done(4)] * 4)[1])
+    engine._stream = stream
     return sorted(cached)
+
+
+async def exposure(engine):
+    """What its server listens on, and how it answers strangers and nonsense."""
+    processes, statuses = psutil.Process().children(recursive=True), set()
+    connector = aiohttp.UnixConnector(engine._http.connector.path)
+    async with aiohttp.ClientSession("http://sglang", connector=connector) as stranger:
+        for path in ("/generate", "/abort_request", "/update_weights_from_disk", "/server_info"):
+            for headers in ({}, {"Authorization": "Bearer " + "0" * 64}):
+                async with stranger.post(path, headers=headers, json={}) as reply:
+                    statuses.add(reply.status)
+    async with engine._http.post("/generate", data=b"\x80{") as reply:
+        malformed = reply.status
+    oversized = await refusal(*begin(engine, [5] * 100_000, [NOT_BEGUN])[1])
+    await asyncio.gather(*begin(engine, [5], [nearly_done(2)])[1])  # it still serves
+    return {
+        "ips": [ip for _, ip, _ in ports_of(processes)],
+        "paths": {path: is_private(path) for path in paths_of(processes)},
+        "key": engine._key,
+        "key_shown": shows(engine._key, processes),
+        "statuses": [*statuses, malformed],
+        "oversized": oversized,
+    }
 
 
 async def main(run, device, weights):
@@ -145,10 +194,14 @@ async def main(run, device, weights):
     replica, settings = run.plan.generators[0], run.plan.job.generation
     if run.config.model_type in ("qwen2", "qwen3"):  # a GPU's way, short of the capture
         decoder.has_fixed_addresses = lambda _: True
-    if settings.fp8 and device.type == "cpu":
-        sglang_engine.SERVER = "sglang_fp8_on_cpu"
-        os.chdir(Path(__file__).parent)
-    kind = EmbeddedEngine if replica.engine == "embedded" else sglang_engine.SglangEngine
+    kind = EmbeddedEngine
+    if replica.engine == "sglang":
+        from areal_hex.generator import sglang_engine
+
+        kind = sglang_engine.SglangEngine
+        if settings.fp8 and device.type == "cpu":
+            sglang_engine.SERVER = "sglang_fp8_on_cpu"
+            os.chdir(Path(__file__).parent)
     engine, models = kind(run, replica, device, 0), [load_reference(run.model) for _ in range(2)]
     torch.manual_seed(0)
     for parameter in models[1].parameters():
@@ -166,9 +219,13 @@ async def main(run, device, weights):
     if replica.engine == "embedded" or run.config.model_type == "llama":
         moved = await recalled_and_carried_on(engine, lambda: offer(engine, models[1], 1))
         await offer(engine, models[0], 0)
-        order = await order_of_endings(engine, settings.max_new_tokens)
-    started = start(5)
-    await first_of([task for _, task in started])
+        order = await order_of_endings(engine)
+    DRAFTS.clear()
+    started, in_pause = start(4), []
+    await under_way()
+    early = [draft.news() for draft in DRAFTS]
+    if replica.engine == "sglang":
+        note_lengths_in_pause(engine, in_pause)
     await offer(engine, models[1], 1)
     first = [(prompt, await task) for prompt, task in started]
     first += [(PROMPTS[1], whole) for _, whole in moved]
@@ -191,12 +248,18 @@ async def main(run, device, weights):
             for part, whole in moved
         ),
         "order": order,
+        "early": [
+            part.length
+            for part, (_, whole) in zip(early, first, strict=False)
+            if part and whole.tokens.startswith(part.tokens)
+        ],
+        "in_pause": in_pause,
         "flipped_bit": await refusal(
             offer(engine, models[1], 2, spoil="model.layers.1.self_attn.k_proj.weight")
         ),
     }
     if replica.engine == "sglang":
-        found["cached"] = await cached_prompt_tokens(engine, list(range(30, 70)))
+        found["cached"] = await cached_prompt_tokens(engine, list(range(30, 40)))
         # SGLang reports success when it skips a tensor, so make it skip one.
         (link,) = Path(os.environ["TMPDIR"]).glob("*/model.safetensors")
         with link.open("r+b") as file:
@@ -204,8 +267,7 @@ async def main(run, device, weights):
             file.seek(header.index(b"down_proj", header.index(b"layers.2.mlp")))
             file.write(b"dawn_proj")
         found["progress"] = await engine.progress()
-        mapped = [m.path for p in psutil.Process().children(True) for m in p.memory_maps()]
-        found["left_behind"] = [Path(m).exists() for m in mapped if m.startswith("/dev/shm/sgl")]
+        found |= await exposure(engine)
         found["skipped_tensor"] = await refusal(offer(engine, models[0], 3))
     (run.path / "found.json").write_text(json.dumps(found))
 

@@ -1,16 +1,16 @@
-"""SGLang's server with FP8 weights on a CPU. Loading and checksums are a GPU's own.
+"""SGLang's server with FP8 weights on a CPU. Its start, loading and checksums are a GPU's own.
 
 Only the two matrix products, which are GPU kernels, are done in plain torch.
 """
 
-import runpy
-
 import torch.nn.functional as F
 
-from areal_hex.generator import sglang_server  # isort: split
+from areal_hex.generator import sglang_server
 
-from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
-from sglang.srt.layers.quantization import fp8, fp8_utils
+sglang_server.install_hooks(forking=False)
+
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput  # noqa: E402
+from sglang.srt.layers.quantization import fp8, fp8_utils  # noqa: E402
 
 
 def product(x, values, scales, bias=None):
@@ -36,4 +36,4 @@ fp8._is_cpu = False  # or it would ask for AMX, and repack the weights
 fp8.Fp8LinearMethod.apply, fp8.Fp8MoEMethod.apply = linear, experts
 
 if __name__ == "__main__":
-    runpy.run_module(sglang_server.__name__, run_name="__main__")
+    sglang_server.serve()

@@ -1,4 +1,4 @@
-"""Rules 3 and 5 on both engines, with transformers as the reference."""
+"""Rules 3, 5 and 8 on both engines, with transformers as the reference."""
 
 import contextlib
 import json
@@ -37,7 +37,7 @@ STOP_TOKENS, MOST_TOKENS = [1, 7], 90
     ],
 )
 def test_responses_survive_new_weights_with_true_logprobs(
-    engine, family, tp, weights, tiny_model, device, tmp_path, request, monkeypatch
+    engine, family, tp, weights, tiny_model, device, tmp_path, request, monkeypatch, capfd
 ):
     import tiny
     import torch
@@ -98,6 +98,7 @@ def test_responses_survive_new_weights_with_true_logprobs(
         assert truncated == (last not in STOP_TOKENS)
         assert length == MOST_TOKENS if truncated else length <= MOST_TOKENS
     assert all(len(dict(spans)) == len(spans) for spans in found["spans"])
+    assert max(found["early"]) > 2
     if engine == "embedded" or family == "llama":
         assert found["kept"] and found["recalled"][:12] == [0] * 12
         assert max(found["recalled"]) > 1
@@ -106,8 +107,15 @@ def test_responses_survive_new_weights_with_true_logprobs(
     if engine == "sglang":
         skipped = "experts.w2_weight" if family == "qwen3_moe" else "down_proj"
         assert f"layers.2.mlp.{skipped}" in found["skipped_tensor"]
-        assert found["cached"][0] == 0 and found["cached"][1] >= 39
-        assert found["progress"] and set(found["left_behind"]) == {False}
+        assert found["cached"][0] == 0 and found["cached"][1] >= 90
+        # Whatever the old weights made was in the drafts by the end of the pause.
+        assert found["in_pause"] == [dict(spans).get(0, 0) for spans in found["spans"][:12]]
+        assert found["progress"]
+        assert set(found["ips"]) <= {"127.0.0.1"}  # gloo's and NCCL's
+        assert found["paths"] and not any("sglang_loads" in path for path in found["paths"])
+        assert device == "cuda" or all(found["paths"].values())  # CUDA has abstract sockets
+        assert found["statuses"] == [401, 400] and "100000" in found["oversized"]
+        assert not found["key_shown"] and found["key"] not in "".join(capfd.readouterr())
 
 
 def test_fp8_rounding_keeps_four_bits_and_is_exact_in_bf16():

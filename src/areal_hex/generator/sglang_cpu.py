@@ -1,8 +1,8 @@
 """Lets the real SGLang server run on a CPU, for `device: cpu` pools.
 
 SGLang imports GPU, vision and audio packages that a dense text model on a CPU never calls. Its own
-modules get placeholders for those; torch and transformers still see them as missing. No SGLang
-function is replaced, and a placeholder raises if it is called after import time.
+modules get placeholders for those; torch and transformers still see them as missing. A
+placeholder raises if it is called after import time.
 """
 
 import builtins
@@ -11,7 +11,6 @@ from types import FrameType
 from typing import Any
 
 ABSENT = {
-    "IPython",
     "compressed_tensors",
     "gguf",
     "sentencepiece",
@@ -22,6 +21,7 @@ ABSENT = {
     "tvm_ffi",
     "xgrammar",
 }
+VISION = "sglang.srt.multimodal.exact_gpu_image_preprocess"  # asks transformers for torchvision
 # SGLang looks these up to find a working Triton driver, and copes with their absence.
 HIDDEN_ATTRIBUTES = {"active", "kernel_load_start_hook"}
 
@@ -62,7 +62,7 @@ def excuse_gpu_imports() -> None:
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         package = name.partition(".")[0]
-        absent = level == 0 and package in ABSENT
+        absent = level == 0 and (package in ABSENT or name == VISION)
         if absent and (globals or {}).get("__name__", "").startswith("sglang."):
             return _Placeholder(name if fromlist else package, (), {})
         return real_import(name, globals, locals, fromlist, level)

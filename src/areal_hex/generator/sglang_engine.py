@@ -1,11 +1,10 @@
-"""SGLang as the engine: a server of our own on the loopback address, driven over HTTP."""
+"""SGLang as the engine: a server of our own on a private unix socket, driven over HTTP."""
 
 import asyncio
 import contextlib
 import json
 import os
 import secrets
-import socket
 import sys
 import tempfile
 import time
@@ -19,8 +18,8 @@ import psutil
 import torch
 
 from areal_hex.generator.draft import Draft
-from areal_hex.generator.sglang_server import KEY_VARIABLE
-from areal_hex.generator.sglang_weights import FP8_CONFIG, WeightsFile, checksum, rank_tensors
+from areal_hex.generator.sglang_server import KEY_VARIABLE, SOCKET
+from areal_hex.generator.sglang_weights import FP8_CONFIG, WeightsFile, rank_checksums
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.plan import FORESEEN_TOKENS, Generator, generator_reserve_gb
 from areal_hex.spec.run import RunFolder
@@ -30,8 +29,22 @@ from areal_hex.wire.messages import Response
 SERVER = "areal_hex.generator.sglang_server"
 HOPPER = (9, 0)
 SPARE_TOKENS = 16  # SGLang shortens a response that would come within a few tokens of its cache
-ABORT_AGAIN_SECONDS = 0.25
-SHARED_MEMORY = ("/dev/shm/sglang_loads_", "/dev/shm/sgl_shm_mq_")
+MOST_CONNECTING = 64  # a unix socket refuses what exceeds its backlog, which may be 128
+LONGEST_EVENT_BYTES = 2**26
+LOADS_FILE = "/dev/shm/sglang_loads_"
+
+
+def _take_new_tokens(draft: Draft, meta: dict[str, Any], had: int) -> None:
+    """Counted from the end, since the answer to an abort in the queue repeats all that was sent."""
+    total, entries = meta["completion_tokens"], meta["output_token_logprobs"]
+    first = total - len(entries)
+    for span in meta.get("weight_versions", ()):
+        if first <= had and span["start"] <= had < span["end"]:
+            logprobs, tokens, _ = zip(*entries[had - first : span["end"] - first], strict=True)
+            draft.extend(list(tokens), logprobs, int(span["version"]))
+            had += len(tokens)
+    if had != total:
+        raise RunError("SGLang returned a token without its log-probability or its version")
 
 
 class SglangEngine:
@@ -43,16 +56,14 @@ class SglangEngine:
         self._file = WeightsFile(run.config.tensors(), dtype, in_fp8, self._folder)
         self.staged = self._file.staged
         self._open: dict[int, set[asyncio.Future[None]]] = {}  # by group, each set by a recall
-        # An abort is lost for good if it meets a request that a pause holds back.
-        self._pause = asyncio.Lock()
         self._key = secrets.token_hex(32)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+        self._connecting = asyncio.Semaphore(MOST_CONNECTING)
         self._http = aiohttp.ClientSession(
-            f"http://127.0.0.1:{self._port}",
+            "http://sglang",
             headers={"Authorization": f"Bearer {self._key}"},
             # The server closes idle connections, and a request must never meet a closing one.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.UnixConnector(str(self._folder / SOCKET), limit=0, force_close=True),
+            read_bufsize=LONGEST_EVENT_BYTES,
             timeout=aiohttp.ClientTimeout(total=None),
         )
 
@@ -62,8 +73,6 @@ class SglangEngine:
             "model-path": self._run.model,
             "load-format": "dummy",  # the first update brings every tensor
             "dtype": str(DTYPES[plan.precision]).removeprefix("torch."),
-            "host": "127.0.0.1",
-            "port": self._port,
             "device": self._device.type,
             "tp-size": replica.tp,
             "max-running-requests": replica.max_running,
@@ -89,6 +98,8 @@ class SglangEngine:
             flags["attention-backend"] = "torch_native"
         switches = [
             "--skip-tokenizer-init",
+            "--skip-server-warmup",  # which needs a port
+            "--incremental-streaming-output",
             "--sleep-on-idle",
             "--enable-priority-scheduling",
             "--schedule-low-priority-values-first",
@@ -99,23 +110,24 @@ class SglangEngine:
     async def start(self) -> None:
         environment = os.environ | {
             KEY_VARIABLE: self._key,
+            "TMPDIR": str(self._folder),  # where its inner sockets are, which unpickle
+            "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0",  # an open port that only pipelines need
             # Its default rendezvous listens on every interface, whatever --host says.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folder}/store",
             # Responses that it prefills again get logits for all their tokens, this many at once.
             "SGLANG_LOGPROB_CHUNK_SIZE": "256",
             # The plan's max_running already fits the cache, which the default would leave idle.
             "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": str(FORESEEN_TOKENS),
-            # An evicted request that is aborted returns only what the scheduler has passed on.
-            "SGLANG_FORCE_STREAM_INTERVAL": "1",
-            "no_proxy": "*",  # it calls itself over HTTP, with the key
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
+            "NCCL_RAS_ENABLE": "0",  # a status port
         }
         if self._device.type == "cpu":
             cores = sorted(os.sched_getaffinity(0))
             binding = "|".join(str(cores[r % len(cores)]) for r in range(self._replica.tp))
             environment |= {
                 "SGLANG_USE_CPU_ENGINE": "1",
+                "SGLANG_NCCL_SO_PATH": os.devnull,  # or it would use the one that torch brings
                 "TORCHDYNAMO_DISABLE": "1",
                 "PYTHONWARNINGS": "ignore",
             }
@@ -130,22 +142,25 @@ class SglangEngine:
         try:
             async with asyncio.timeout(seconds):
                 info = await self._first_answer()
+                warm_up = {"input_ids": [0] * 3, "sampling_params": {"max_new_tokens": 3}}
+                await self._request("/generate", warm_up)  # which compiles kernels
+                await self._request("/freeze_gc", {})
         except TimeoutError:
             raise RunError(f"SGLang did not start within {seconds:g} s") from None
-        await self._unlink_shared_memory()
+        await self._unlink_loads_file()
         if info["max_total_num_tokens"] < self._run.plan.context_tokens + SPARE_TOKENS:
             raise RunError(
                 f"SGLang found memory for {info['max_total_num_tokens']} tokens, but one sequence "
                 f"may need {self._run.plan.context_tokens}; is the pool's memory_gb right?"
             )
 
-    async def _unlink_shared_memory(self) -> None:
-        """SGLang would leave its files behind. Once its load was read, all ends hold them open."""
+    async def _unlink_loads_file(self) -> None:
+        """SGLang would leave it behind. Once its load was read, both ends hold it open."""
         await self.progress()
         for process in psutil.Process(self._server.pid).children():
             with contextlib.suppress(psutil.NoSuchProcess):
                 for mapped in process.memory_maps():
-                    if mapped.path.startswith(SHARED_MEMORY):
+                    if mapped.path.startswith(LOADS_FILE):
                         Path(mapped.path).unlink(missing_ok=True)
 
     async def _first_answer(self) -> Any:
@@ -162,12 +177,16 @@ class SglangEngine:
     async def run(self) -> None:
         raise RunError(f"the SGLang server exited with code {await self._server.wait()}")
 
-    async def _request(self, path: str, body: dict[str, Any] | None) -> Any:
-        async with self._http.request("GET" if body is None else "POST", path, json=body) as reply:
-            content = await reply.read()
+    async def _send(self, path: str, body: dict[str, Any] | None) -> aiohttp.ClientResponse:
+        async with self._connecting:
+            reply = await self._http.request("GET" if body is None else "POST", path, json=body)
         if not reply.ok:
-            raise RunError(f"SGLang answered {path} with {reply.status}: {content[:300].decode()}")
-        return msgspec.json.decode(content) if content else None
+            raise RunError(f"SGLang answered {path} with {reply.status}: {await reply.text():.300}")
+        return reply
+
+    async def _request(self, path: str, body: dict[str, Any] | None) -> Any:
+        async with await self._send(path, body) as reply:
+            return await reply.json() if reply.content_type == "application/json" else None
 
     async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         seconds = self._job.timeouts.stall_seconds
@@ -217,6 +236,7 @@ class SglangEngine:
             "input_ids": [*prompt, *draft.tokens],
             "priority": deadline,
             "return_logprob": True,
+            "stream": True,
             "sampling_params": {
                 "max_new_tokens": most,
                 "temperature": self._job.generation.temperature,
@@ -226,43 +246,40 @@ class SglangEngine:
             },
         }
         # No deadline of its own: the controller's watchdog follows `progress`.
-        reply = asyncio.create_task(self._request("/generate", body))
-        await asyncio.wait([reply, recall], return_when=asyncio.FIRST_COMPLETED)
-        while not reply.done():  # an abort that overtakes its request is ignored
-            async with self._pause:
-                await self._call("/abort_request", {"rid": name})
-            await asyncio.wait([reply], timeout=ABORT_AGAIN_SECONDS)
-        tokens, meta = reply.result()["output_ids"], reply.result()["meta_info"]
-        if meta["finish_reason"]["type"] == "abort" and not recall.done():
-            raise RunError(f"SGLang gave up a response: {meta['finish_reason'].get('message')}")
-        logprobs = [entry[0] for entry in meta["output_token_logprobs"]]
-        spans = [(slice(s["start"], s["end"]), int(s["version"])) for s in meta["weight_versions"]]
-        if not len(tokens) == len(logprobs) == sum(span.stop - span.start for span, _ in spans):
-            raise RunError("SGLang returned a token without its log-probability or its version")
-        for span, version in spans:
-            draft.extend(tokens[span], logprobs[span], version)
+        reading = asyncio.create_task(self._stream(body, draft))
+        await asyncio.wait([reading, recall], return_when=asyncio.FIRST_COMPLETED)
+        if not reading.done():
+            await self._call("/abort_request", {"rid": name})
+        ending = (await reading)["finish_reason"]
+        if ending["type"] == "abort" and not recall.done():
+            raise RunError(f"SGLang gave up a response: {ending.get('message')}")
+
+    async def _stream(self, body: dict[str, Any], draft: Draft) -> Any:
+        """Extend the draft until the request ends, and return what SGLang says of it then."""
+        before = len(draft.tokens)
+        async with await self._send("/generate", body) as reply:
+            async for line in reply.content:
+                if not line.startswith(b"data: {"):
+                    continue
+                event = msgspec.json.decode(line.removeprefix(b"data: "))
+                if not (meta := event.get("meta_info")):
+                    raise RunError(f"SGLang refused a request: {event['error']['message']}")
+                _take_new_tokens(draft, meta, len(draft.tokens) - before)
+                if meta["finish_reason"]:
+                    return meta
+        raise RunError("SGLang broke off a response")
 
     def _expected_checksums(self, digests: dict[str, int]) -> list[dict[str, int]]:
         self.staged.verify(digests)
         self._file.write(self._device)
         shape, tp = self._run.config, self._replica.tp
-        return [
-            {
-                name: checksum(parts, self._device)
-                for name, parts in rank_tensors(shape, self._file, tp, rank, self._device)
-            }
-            for rank in range(tp)
-        ]
+        return [rank_checksums(shape, self._file, tp, rank, self._device) for rank in range(tp)]
 
     async def swap(self, version: int, digests: dict[str, int]) -> float:
         expected = await asyncio.to_thread(self._expected_checksums, digests)
-        async with self._pause:
-            began = time.monotonic()
-            await self._load(version, expected)
-            pause = time.monotonic() - began
-            # It takes one abort a request, and loses it while those held by the pause move on.
-            await asyncio.sleep(ABORT_AGAIN_SECONDS)
-        return pause
+        began = time.monotonic()
+        await self._load(version, expected)
+        return time.monotonic() - began
 
     async def _load(self, version: int, expected: list[dict[str, int]]) -> None:
         # `retract` keeps requests open and drops their cache, which they rebuild on continuing.

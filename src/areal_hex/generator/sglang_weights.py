@@ -1,13 +1,12 @@
 """Weights as SGLang wants them: a safetensors file to read, and the checksums it must then have."""
 
-import hashlib
 import json
 import math
 import mmap
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
+import blake3
 import torch
 import torch.nn.functional as F
 
@@ -32,6 +31,7 @@ TYPE_NAMES = {
     fp8.FP8: "F8_E4M3",
 }
 SCALE = "_scale_inv"
+HASH_DOMAIN = b"sglang-mm-structured-identity-v1"
 FP8_CONFIG = {
     "quant_method": "fp8",
     "activation_scheme": "dynamic",
@@ -118,27 +118,28 @@ def _shard(
     return F.pad(part, (0, zeros) if axis else (0, 0, 0, zeros)) if zeros else part
 
 
-def rank_tensors(
-    shape: ModelShape, file: WeightsFile, tp: int, rank: int, device: torch.device
-) -> Iterator[tuple[str, list[torch.Tensor]]]:
-    """Each parameter of one SGLang rank, under its name there, as the parts that it stacks."""
-    split = shape.num_key_value_heads, tp, rank, device.type == "cpu"
-    for fused, names in matrices.stacks(file.staged, FUSED).items():
-        yield fused, [_shard(name, file.as_checked(name, device), *split) for name in names]
+def _frame(tag: bytes, *parts: bytes) -> bytes:
+    return tag + b"".join(len(part).to_bytes(8) + part for part in parts)
 
 
-def checksum(parts: list[torch.Tensor], device: torch.device) -> int:
-    """What `/weights_checker` reports, which is another function on a GPU than on a CPU."""
-    if device.type == "cuda":
-        from sglang.kernels.ops.memory.gpu_tensor_hash import gpu_tensor_hash
-
-        # Filled in place, since the server has most of this card.
-        rows = [len(part) for part in parts]
-        stack = parts[0].new_empty(sum(rows), *parts[0].shape[1:], device=device)
-        for target, part in zip(stack.split(rows), parts, strict=True):
-            target.copy_(part)
-        return int(gpu_tensor_hash(stack))
-    sha = hashlib.sha256()
+def _checksum(parts: list[torch.Tensor], sizes: list[int]) -> int:
+    """SGLang's `tensor_hash` of the parts stacked into these sizes, the same on every device."""
+    content = blake3.blake3()
     for part in parts:
-        sha.update(raw_bytes(part))
-    return int.from_bytes(sha.digest()[:8])
+        content.update(raw_bytes(part))
+    shape = _frame(b"tuple", *(_frame(b"int", b"%d" % size) for size in sizes))
+    tensor = _frame(b"tensor", str(parts[0].dtype).encode(), shape, content.digest())
+    return int.from_bytes(blake3.blake3(HASH_DOMAIN + tensor).digest(8))
+
+
+def rank_checksums(
+    shape: ModelShape, file: WeightsFile, tp: int, rank: int, device: torch.device
+) -> dict[str, int]:
+    """What `/weights_checker` must report for one rank, by SGLang's names."""
+    split, checksums = (shape.num_key_value_heads, tp, rank, device.type == "cpu"), {}
+    for fused, names in matrices.stacks(file.staged, FUSED).items():
+        parts = [_shard(name, file.as_checked(name, device), *split) for name in names]
+        rows = sum(map(len, parts))
+        outer = [shape.num_experts, rows // shape.num_experts] if ".experts." in fused else [rows]
+        checksums[fused] = _checksum(parts, [*outer, *parts[0].shape[1:]])
+    return checksums
