@@ -1,6 +1,6 @@
 """The trainer's ranks meet, and all hear what the controller tells the first."""
 
-import socket
+import os
 import time
 from datetime import timedelta
 
@@ -14,30 +14,22 @@ from areal_hex.wire.process import Context
 from areal_hex.wire.sockets import decode, encode
 
 
-def _host_store(context: Context) -> dist.Store:
-    ip = addresses.own_ip()
-    listener = socket.create_server((ip, 0))  # left to itself, torch listens on every interface
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        ip,
-        port,
-        is_master=True,
-        timeout=timedelta(seconds=context.stall_seconds),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
-    addresses.publish(context.attempt, TRAINER, ip, port)
+def _open_store(context: Context) -> dist.Store:
+    """A file, since torch's TCP store lets anyone read and write."""
+    context.attempt.round_folder.mkdir(parents=True, exist_ok=True)
+    path = context.attempt.round_folder / "trainer.store"
+    path.touch(0o600)
+    store = dist.FileStore(str(path))
+    store.set_timeout(timedelta(seconds=context.stall_seconds))
     return store
-
-
-def _join_store(context: Context) -> dist.Store:
-    address = addresses.find(context.attempt, TRAINER, context.start_seconds)
-    return dist.TCPStore(address.ip, address.port, timeout=timedelta(seconds=context.stall_seconds))
 
 
 def join_ranks(context: Context, device: torch.device) -> None:
     rank, devices = context.index, context.plan.trainer.devices
-    store = _join_store(context) if rank else _host_store(context)
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # a status port
+    if len({name.rpartition("/")[0] for name in devices}) == 1:  # all on one node
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    store = _open_store(context)
     store.set(f"arrived/{rank}", "")
     # Ranks in another pool may still be queueing, for far longer than any collective should wait.
     seconds = context.job.timeouts.start_seconds

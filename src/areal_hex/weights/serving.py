@@ -7,6 +7,7 @@ import socketserver
 import struct
 import threading
 import time
+from collections import deque
 from typing import Any
 
 from areal_hex.spec.run import Attempt
@@ -16,6 +17,7 @@ from areal_hex.wire import addresses
 from areal_hex.wire.sockets import Keys
 
 PATIENCE_SECONDS = 3.0  # a server that is silent for so long is given up
+MOST_UNPROVEN = 256  # a connection beyond these ends the oldest, so strangers hold few threads
 
 GREETING = struct.Struct("<q")  # the server's last complete version
 REQUEST = struct.Struct("<iiqq")  # a piece's key, the version held, and the least that is wanted
@@ -36,17 +38,33 @@ class Server(socketserver.ThreadingTCPServer):
     def __init__(self, attempt: Attempt, name: str, holding: Holding, seconds: float) -> None:
         self._name, self._holding, self._seconds = name, holding, seconds
         self._secret, ip = Keys.read(attempt).role_secret, addresses.own_ip()
+        self._unproven: deque[Channel] = deque()
+        self._refused: set[str] = set()
+        self._lock = threading.Lock()
         super().__init__((ip, 0), socketserver.BaseRequestHandler)
         threading.Thread(target=self.serve_forever, daemon=True).start()
         addresses.publish(attempt, name, ip, self.server_address[1])
 
+    def _admit(self, channel: Channel, ip: str) -> None:
+        with self._lock:
+            self._unproven.append(channel)
+            if len(self._unproven) > MOST_UNPROVEN:
+                self._unproven.popleft().interrupt()
+        try:
+            channel.prove(self._secret, self._name, serving=True)
+        except PermissionError as error:
+            if ip not in self._refused:  # or a stranger could fill the disk
+                self._refused.add(ip)
+                logging.warning("refused weights to %s: %s", ip, error)
+            raise
+        finally:
+            with self._lock, contextlib.suppress(ValueError):
+                self._unproven.remove(channel)
+
     def finish_request(self, request: Any, client_address: Any) -> None:
         with contextlib.suppress(OSError):  # the one who asks has the deadline, and reports
             channel = Channel(request, PATIENCE_SECONDS)
-            try:
-                channel.prove(self._secret, self._name, serving=True)
-            except PermissionError as error:
-                return logging.warning("refused weights to %s: %s", client_address[0], error)
+            self._admit(channel, client_address[0])
             channel.allow_silence(self._seconds)
             channel.send(GREETING.pack(self._holding.complete))
             while True:
@@ -60,7 +78,6 @@ class Server(socketserver.ThreadingTCPServer):
                     channel.send(REPLY.pack(WHOLE, piece.version, piece.values.nbytes))
                     channel.send(piece.values)
                     channel.send(bytes([self._holding.pieces[stage, number] is piece]))
-        return None
 
     def _await(self, channel: Channel, key: Key, version: int) -> Piece | None:
         """None if the piece is not to be expected here."""
