@@ -16,7 +16,7 @@ from support import cli, local_cluster, processes_of, read_lines, wait_for_steps
 from areal_hex.spec.run import Attempt, read_record
 from areal_hex.wire import addresses
 from areal_hex.wire.messages import Hello
-from areal_hex.wire.sockets import Keys, encode
+from areal_hex.wire.sockets import PART_BYTES, Keys, encode
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ STRANGERS = {
     "ZeroMQ 2, likewise": SIGNATURE + b"\x01\x05\0\x01x" + (bytes([0, len(HELLO)]) + HELLO) * 9,
     "a handshake of nothing": CURVE + b"\x04\x00",
     "a message before the handshake": CURVE + bytes([0, len(HELLO)]) + HELLO,
-    "an endless handshake": CURVE + b"\x06" + (2**62).to_bytes(8),
+    "a handshake that would fill memory": CURVE + b"\x06" + (2 * PART_BYTES).to_bytes(8),
 }
 
 

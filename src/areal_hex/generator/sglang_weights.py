@@ -1,5 +1,6 @@
 """Weights as SGLang wants them: a safetensors file to read, and the checksums it must then have."""
 
+import ctypes
 import json
 import math
 import mmap
@@ -30,6 +31,7 @@ TYPE_NAMES = {
     torch.float32: "F32",
     fp8.FP8: "F8_E4M3",
 }
+MFD_CLOEXEC = 1
 SCALE = "_scale_inv"
 HASH_DOMAIN = b"sglang-mm-structured-identity-v1"
 FP8_CONFIG = {
@@ -54,7 +56,7 @@ def _memory_file(
     ).encode()
     header += b" " * (-(8 + len(header)) % 64)
     start = 8 + len(header)
-    descriptor = os.memfd_create("weights")
+    descriptor = ctypes.CDLL(None).memfd_create(b"weights", MFD_CLOEXEC)  # uv's `os` has none
     os.ftruncate(descriptor, start + end)
     memory = mmap.mmap(descriptor, 0)
     memory[:start] = len(header).to_bytes(8, "little") + header
