@@ -105,6 +105,8 @@ def check_growth_and_hopeless_overflow(learner, groups):
     assert learner.step(groups, 2).measures["loss_scale"] == 2
     model.decoder.final_layernorm.weight.data.fill_(60_000)
     before = held_tensors(learner, model, weight)
+    for group in groups:  # or a minibatch has no gradient to overflow
+        group.rewards = [0, 1, 0, 1]
     assert [learner.step(groups, step).skipped_updates for step in (2, 3)] == [2, 2]
     with pytest.raises(RunError, match=r"3 steps in a row, up to step 5; .* may not fit fp16"):
         learner.step(groups, 4)
