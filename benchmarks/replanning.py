@@ -22,16 +22,16 @@ from areal_hex.replanning.decision import Measured, decide
 from areal_hex.simulator.steady import simulate
 from areal_hex.simulator.world import World
 from areal_hex.spec.cluster import Calibration, Correction, load_cluster
-from areal_hex.spec.job import Batch, Lengths, load_job
+from areal_hex.spec.job import Batch, Lengths, Replanning, load_job
 from areal_hex.spec.model import load_shape
 from areal_hex.spec.records import StartTiming, StepRecord, TrainerTiming
 from areal_hex.spec.shipped import EXAMPLES, PROFILES
 from areal_hex.wire.messages import TRAINER, generator_name
 
-STEPS, GROWTH, MOMENTS = 250, 4, np.linspace(0, 1, 5)
-BATCH = Batch(prompts=128, responses_per_prompt=8, minibatches=4)
+STEPS, GROWTH, MOMENTS = 200, 4, np.linspace(0, 1, 5)
+BATCH = Batch(prompts=64, responses_per_prompt=8, minibatches=4)
 START_SECONDS, QUEUE_SECONDS, SAVING_BYTES_PER_S = 120, 60, 1e9
-CASES = ["7b/paper", "1.5b/university", "14b/cloud", *map(str, range(100, 105))]
+CASES = ["7b/paper", "1.5b/university", "14b/cloud", *map(str, range(100, 103))]
 
 
 def problem(case):
@@ -44,6 +44,7 @@ def problem(case):
     generation = job.generation.model_copy(update={"max_new_tokens": 27_648})
     lengths = Lengths(prompt_mean=150, response_mean=2500)
     changes = {"steps": STEPS, "batch": BATCH, "generation": generation, "lengths": lengths}
+    changes["replanning"] = Replanning(every_minutes=20)
     pools = {n: p.model_copy(update={"preemptible": False}) for n, p in cluster.pools.items()}
     return job.model_copy(update=changes), cluster.changed(pools=pools), load_shape(job.model)
 
@@ -130,7 +131,7 @@ def compare(case):
     job, cluster, shape = problem(case)
     truth = slower(cluster)
     bests = [make_plan(at(job, moment), truth, shape) for moment in MOMENTS]
-    ideal = over_run(job, [simulate(plan, 20).tokens_per_s for plan in bests])
+    ideal = over_run(job, [simulate(plan, 25).tokens_per_s for plan in bests])
 
     def throughout(plan):
         works = (describe(at(job, moment), truth, shape) for moment in MOMENTS)

@@ -5,16 +5,27 @@ import functools
 import msgspec
 import pytest
 from msgspec.structs import replace
+from support import (
+    check_history,
+    cli,
+    events_of,
+    local_cluster,
+    pids_of,
+    wait_for_steps,
+    wait_until,
+    write_job,
+)
 
 from areal_hex.planner.making import make_plan
 from areal_hex.replanning.decision import Measured, decide
 from areal_hex.replanning.outlook import coming_lengths
 from areal_hex.simulator.world import World
-from areal_hex.spec.cluster import Cluster
-from areal_hex.spec.job import Job, Lengths, Placement, Replanning
+from areal_hex.spec.cluster import Cluster, load_cluster
+from areal_hex.spec.job import Job, Lengths, Placement, Replanning, load_job
 from areal_hex.spec.model import KNOWN_SHAPES, load_shape
 from areal_hex.spec.plan import Goal, Plan
 from areal_hex.spec.records import GeneratorTiming, StartTiming, StepRecord
+from areal_hex.spec.run import RunFolder
 
 MODEL = next(iter(KNOWN_SHAPES))
 POOL = {"gpu": "a100-80", "nodes": 8, "gpus_per_node": 1, "usd_per_gpu_hour": 2}
@@ -161,3 +172,38 @@ def test_lengths_are_expected_to_go_on_growing_as_far_as_they_can():
         return coming_lengths(JOB, steps).response_mean
 
     assert [expected(growth) for growth in (0, 100, 600)] == [1000, 3400 + 1000, 16_000]
+
+
+def test_a_real_run_releases_a_generator_and_then_moves_its_trainer(tmp_path, tiny_model):
+    """Any speed meets its target, so each step to fewer GPUs pays, whatever the timings are."""
+    settings = {"steps": 100_000, "max_staleness": 1, "replanning": {"every_minutes": 0.02}}
+    settings["placement"] = {"stages": ["box"], "dp": 2}
+    job = load_job(write_job(tmp_path, tiny_model("llama"), rows=5000, **settings))
+    cluster = load_cluster(local_cluster(tmp_path, "cpu", gpus=4))
+    plan = make_plan(job, cluster, load_shape(job.model), target=1e-3)
+    spare = plan.generators[0].model_copy(update={"devices": ("box/0/3",)})
+    plan = plan.model_copy(update={"generators": (*plan.generators, spare)})
+    (tmp_path / "plan.json").write_text(plan.to_json())
+    run = RunFolder(tmp_path / "run")
+    cli("launch", tmp_path / "plan.json", "--run-dir", run.path, "--no-wait", "--no-probe")
+    try:
+        wait_for_steps(run.path, 1)
+        before = pids_of(run.path)
+        wait_until(lambda: "generator-1" not in pids_of(run.path))
+        wait_for_steps(run.path, len(run.steps()) + 2)
+        assert pids_of(run.path) == {k: v for k, v in before.items() if k != "generator-1"}
+
+        run.replace_plan(with_job(run.plans()[-1], placement=Placement()))
+        wait_until(lambda: len(run.plans()) == 4)
+        moved_at = run.last_checkpoint().ledger.version
+        wait_for_steps(run.path, moved_at + 2)
+        assert pids_of(run.path).keys() - before.keys() <= {"generator-2"}
+        assert "trainer-1" not in pids_of(run.path)
+    finally:
+        cli("stop", run.path)
+    assert [len(plan.trainer.devices) for plan in run.plans()] == [2, 2, 2, 1]
+    released, moved = events_of(run.path, "plan")
+    assert "the generators change" in released and "dp 1" in moved
+    ledger = run.last_checkpoint().ledger
+    _, groups = check_history(run.path, ledger.version, prompts=4, max_staleness=1)
+    assert len(groups) == ledger.issued - len(ledger.owed)

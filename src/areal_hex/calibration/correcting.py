@@ -19,6 +19,7 @@ History = tuple[Job, Sequence[StepRecord]]
 
 TERMS = [name for name in Correction.model_fields if name != "likely_error"]
 PULL = 0.03  # of each factor towards the others, which decides what the runs leave open
+SCALINGS = 4  # more than one, since links do not scale with the factors
 DIGITS = 3
 LEAST_ERROR = 0.05
 FEW_TRUNCATED = 0.05
@@ -65,7 +66,14 @@ def _with_times(cluster: Cluster, side: Side, names: frozenset[str], runs: list[
         off = np.log([run.predict(trial).sum() / run.seconds.sum() for run in runs])
         return np.append(off, PULL * (logarithms - logarithms.mean()))
 
-    factors = np.exp(fit_logarithms(residuals, len(TERMS)))
+    logarithms = np.zeros(len(TERMS))
+    if len(runs) > 1:
+        logarithms = fit_logarithms(residuals, len(TERMS))
+    for _ in range(SCALINGS if len(runs) == 1 else 0):  # one figure cannot tell the terms apart
+        logarithms -= (off_by := residuals(logarithms)[0])
+        if abs(off_by) < LEAST_ERROR:
+            break
+    factors = np.exp(logarithms)
     off = np.concatenate([run.predict(corrected(factors)) / run.seconds - 1 for run in runs])
     return corrected(factors, max(float(np.median(abs(off))), LEAST_ERROR))
 

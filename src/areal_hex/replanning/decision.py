@@ -121,13 +121,16 @@ def decide(run: Measured) -> Change | None:
     if not (now := predict_again(work, plan, as_running=True)):
         return None
     # It leaves out generators that are of no use any more, but those are still paid for.
-    before = now.predicted.model_copy(update={"usd_per_hour": plan.predicted.usd_per_hour})
+    usd = sum(cluster.pools[part.pool].usd_per_gpu_hour * len(part.devices) for part in plan.parts)
+    before = now.predicted.model_copy(update={"usd_per_hour": usd + cluster.services.usd_per_hour})
     target, best = (
         plan.goal.target or math.inf,
         _Option(now.model_copy(update={"predicted": before})),
     )
     aim = (plan.goal.target or 0) * (1 + LEAST_GAIN)  # so that it is not missed again at once
     fastest, chosen = best_plan(work, plan, aim), None
+    if not fastest or _gain(before, fastest.predicted, target) < LEAST_GAIN:
+        return None
     for found in (with_same_trainer(work, plan, aim), fastest):
         if not found or not (new := following(work, run.plans, found)):
             continue
@@ -137,7 +140,7 @@ def decide(run: Measured) -> Change | None:
         saved = gain * (left * new.predicted.step_seconds - option.wait)
         if gain >= LEAST_GAIN * RETURNING**returns and saved > PAYBACK * (option.lost - best.lost):
             best = chosen = option
-    if not chosen or not fastest:
+    if not chosen:
         return None
     bound = max(fastest.predicted.upper_bound_tokens_per_s, chosen.plan.predicted.tokens_per_s)
     predicted = chosen.plan.predicted.model_copy(update={"upper_bound_tokens_per_s": bound})
