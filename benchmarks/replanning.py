@@ -67,7 +67,7 @@ def at(job, progress):
 
 
 def play(job, first, truth, replanning):
-    """Tokens a second over the run, and each change. The clock starts with the first token."""
+    """Tokens a second over the run, and each change. Its first steps are left out."""
     plans, steps, timings, changes = [first], [], [], []
     since = asked = began = 0
     while len(steps) < job.steps:
@@ -102,7 +102,8 @@ def play(job, first, truth, replanning):
                 asked = began = now + saving + QUEUE_SECONDS + START_SECONDS
                 break
             change_generators(world, old, new)
-    return sum(step.response_tokens for step in steps) / steps[-1].time, changes
+    filled, *others = steps[job.max_staleness + 5 :]  # the earliest that a plan can change
+    return sum(s.response_tokens for s in others) / (steps[-1].time - filled.time), changes
 
 
 def change_generators(world, old, new):

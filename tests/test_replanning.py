@@ -164,14 +164,17 @@ def test_the_trainer_does_not_move_to_a_pool_that_has_never_started():
 def test_lengths_are_expected_to_go_on_growing_as_far_as_they_can():
     blank = {f.name: 1 for f in msgspec.structs.fields(StepRecord) if f.required}
 
-    def expected(growth):
+    def expected(lengths):
         steps = [
-            StepRecord(**blank | {"step": n, "response_tokens": 1000 + growth * n})
-            for n in range(1, 25)
+            StepRecord(**blank | {"step": n, "response_tokens": length})
+            for n, length in enumerate(lengths, 1)
         ]
         return coming_lengths(JOB, steps).response_mean
 
-    assert [expected(growth) for growth in (0, 100, 600)] == [1000, 3400 + 1000, 16_000]
+    assert expected([1000] * 23) == 1000
+    assert expected(range(1100, 3400, 100)) == 3300 + 10 * 100
+    assert expected(range(1600, 15_000, 600)) == JOB.generation.max_new_tokens
+    assert expected([*range(1000, 5000, 100), *[5000] * 30]) == 5000
 
 
 def test_a_real_run_releases_a_generator_and_then_moves_its_trainer(tmp_path, tiny_model):

@@ -17,7 +17,8 @@ MOST_BYTES = 10**9  # what the launcher adds to the job. Past it, SLURM might ki
 def _queue_seconds(attempt: Attempt) -> float:
     """The longest that a job has waited for its first start, or is still waiting."""
     launch, nodes, waits = attempt.launch(), attempt.nodes(), [0.0]
-    for job in [*launch.allocations, *launch.retired] if launch else ():
+    assert launch
+    for job in [*launch.allocations, *launch.retired]:
         own = [node for node in nodes if job.job_id and node.job_id == job.job_id]
         waits += [node.started - job.submitted for node in own if not node.restarts]
         if job.job_id and not own and job in launch.allocations:

@@ -18,7 +18,7 @@ from areal_hex.wire.messages import REWARD, TRAINER
 SETTLING_STEPS = 5  # after those that refill the pipeline
 LEAST_GAIN = 0.03
 RETURNING = 3  # times the gain, for each time that the run has had such a plan
-PAYBACK = 2
+PAYBACK = 1.5
 AS_FAST = 0.999
 SAVING_BYTES_PER_S = 1 * GB  # a guess
 
@@ -64,11 +64,12 @@ def _priced(work: Workload, run: Measured, now: Plan, new: Plan) -> _Option:
     old, starts = run.plans[-1], [t for t in run.timings if isinstance(t, StartTiming)]
     generator = min((t.seconds for t in starts if t.role not in (TRAINER, REWARD)), default=0)
     if new.trainer == old.trainer:
-        # A node's generators are one job, which is submitted anew if any of them changes.
+        # Under SLURM a node's generators are one job, which starts anew if any of them changes.
         changed = old.numbered.keys() ^ new.numbered.keys()
         nodes = {node_of((old.numbered | new.numbered)[n].devices[0]) for n in changed}
         nodes &= {node_of(g.devices[0]) for g in new.generators}
         away = sum(g.tokens_per_s for g in now.generators if node_of(g.devices[0]) in nodes)
+        away *= old.cluster.launcher == "slurm"
         wait = generator + run.queue_seconds
         return _Option(new, wait * away / sum(g.tokens_per_s for g in now.generators), wait)
     trainer = [0, *(t.seconds for t in starts if t.role == TRAINER)][-1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from areal_hex.calibration.correcting import (
@@ -20,18 +20,26 @@ from areal_hex.spec.job import Job, Lengths
 from areal_hex.spec.plan import Plan
 from areal_hex.spec.records import StepRecord
 
-TREND_STEPS = 30
+RECENT_STEPS, LONGER_STEPS = 30, 100
+MOST_DRIFT = 1.5
+
+
+def _trend(job: Job, steps: Sequence[StepRecord]) -> tuple[float, float, Lengths]:
+    """The mean length at the last step, and its growth in a step."""
+    found = measured_lengths(job, [(job, steps)])
+    assert found.response_mean
+    last = found.final_response_mean or found.response_mean
+    return last, (last - found.response_mean) / (len(steps) - 1), found
 
 
 def coming_lengths(job: Job, steps: Sequence[StepRecord]) -> Lengths:
-    """Their trend, carried on for half as long as it was seen."""
-    seen = steps[job.max_staleness + 1 :][-TREND_STEPS:]  # short responses fill the first batches
-    found = measured_lengths(job, [(job, seen)])
-    first, spread = found.response_mean, found.response_std
-    assert first and spread is not None
-    last = found.final_response_mean or first
-    ahead = min((job.steps - seen[-1].step) / len(seen), 1) / 2
-    mean = min(max(last + (last - first) * ahead, last / 2, 1), job.generation.max_new_tokens)
+    """The gentler of two trends, carried on for half as long as it was seen."""
+    seen = steps[job.max_staleness + 1 :][-LONGER_STEPS:]  # short responses fill the first batches
+    last, lately, found = _trend(job, seen[-RECENT_STEPS:])
+    growth = median([0, lately, _trend(job, seen)[1]])
+    mean = last + growth * min(job.steps - seen[-1].step, len(seen)) / 2
+    mean = min(max(mean, last / MOST_DRIFT, 1), last * MOST_DRIFT, job.generation.max_new_tokens)
+    first, spread = found.response_mean or 1, found.response_std or 0
     return Lengths(
         prompt_mean=found.prompt_mean,
         response_mean=round(mean, 1),
