@@ -160,10 +160,10 @@ def resume(run, *settings, **options):
 
 @pytest.mark.slow
 def test_what_keeps_failing_is_given_up_with_its_first_cause(launch, run):
-    attempt = launch(max_restarts=1)
+    attempt = launch(max_restarts=1, max_staleness=0)
     for _ in range(3):  # faults with steps between them never add up
         wait_until(lambda: attempt.marked("generator-1.ready"))
-        wait_for_steps(run, len(attempt.run.steps()) + 2)
+        wait_for_steps(run, len(attempt.run.steps()) + 3)
         os.kill(pid := pids_of(run)["generator-1"], signal.SIGKILL)
         wait_until(lambda: pids_of(run).get("generator-1") not in (None, pid))
     (run / "break-generator-0").touch()

@@ -67,6 +67,7 @@ class Trial:
                 "engine": "embedded",
                 "slurm": {
                     "partition": partition,
+                    "account": AWKWARD,
                     "nodes": [f"h20-{number}"],
                     "setup": [f"export SETUP_OF_P{number}=1"],
                 },
@@ -173,6 +174,7 @@ def test_a_trainer_that_is_preempted_for_good_is_submitted_again_by_a_generator(
     trial.trains(2)
     environment = psutil.Process(pids_of(trial.run)["trainer-0"]).environ()
     assert [key for key in environment if key.startswith("SETUP_OF")] == ["SETUP_OF_P1"]
+    assert environment["SLURM_JOB_ACCOUNT"] == AWKWARD
     trial.stop()
     assert (trial.starts("p1"), trial.starts("p2")) == (2, 1)
 
@@ -247,6 +249,17 @@ def test_generators_give_way_while_the_trainer_is_in_the_queue(services, trial):
 
 
 @pytest.mark.chaos
+def test_the_trainer_gives_way_while_every_generator_is_in_the_queue(trial):
+    trial.launch(timeouts={"start_seconds": 15}, max_restarts=0)
+    trial.trains()
+    with taken("h20-2"):
+        assert "every generator is in the queue" in trial.saved_as_it_paused(1)
+        wait_until(lambda: trial.state("trainer-0") == "PENDING Dependency", 90)
+    trial.trains(2)
+    trial.stop()
+
+
+@pytest.mark.chaos
 def test_a_site_that_forbids_requeueing(trial, tmp_path):
     (folder := tmp_path / "templates").mkdir()
     text = (TEMPLATES / "job.sbatch.j2").read_text()
@@ -295,4 +308,10 @@ def test_a_new_plan_replaces_only_the_jobs_that_differ(trial):
     trial.trains(2)
     assert psutil.Process(pids_of(trial.run)["trainer-0"]).environ()["SLURMD_NODENAME"] == "h20-3"
     assert trial.job("generator-0") == kept
+
+    other = plan.generators[0].model_copy(
+        update={"pool": "p3", "devices": ("p3/0/0",), "number": 2}
+    )
+    request_plan(trial.attempt, plan.model_copy(update={"generators": (other,)}), "no job stays")
+    trial.trains(3)
     trial.stop()

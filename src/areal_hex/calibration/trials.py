@@ -114,6 +114,7 @@ def trial_plans(whole: Plan, steps: int) -> list[Plan]:
             "data": whole.job.data.model_copy(update={"eval": ()}),
             "precision": whole.precision,
             "replanning": Replanning(enabled=False),
+            "max_restarts": 0,
             # On a shared device the roles' overlap is part of what is measured.
             "max_staleness": min(whole.job.max_staleness, int(whole.shares_device)),
         }

@@ -2,7 +2,7 @@
 
 import time
 
-from areal_hex.launcher import sbatch
+from areal_hex.launcher import sbatch, slurm
 from areal_hex.launcher.allocations import allocate
 from areal_hex.spec.plan import Plan, load_plan
 from areal_hex.spec.records import Allocation, Launch
@@ -33,7 +33,7 @@ def request_plan(attempt: Attempt, plan: Plan, reason: str) -> None:
 
 
 def adopt_proposal(attempt: Attempt, run: RunFolder, launch: Launch, begun: bool) -> bool:
-    """Whether the jobs that are wanted have changed."""
+    """Whether a proposal was dealt with."""
     if not attempt.proposed_plan_file.exists() or (begun and attempt.pause_request() is not None):
         return False
     plan = load_plan(attempt.proposed_plan_file)
@@ -42,8 +42,17 @@ def adopt_proposal(attempt: Attempt, run: RunFolder, launch: Launch, begun: bool
     if begun and (moves or plan.trainer != run.plan.trainer):
         attempt.request_pause((attempt.path / REASON).read_text())
         return False
-    sbatch.write_scripts(plan, run, jobs)
-    run.replace_plan(plan)
-    attempt.proposed_plan_file.unlink()
+    new = [job for job in jobs if not job.job_id and launch.launcher == "slurm"]
+    try:
+        sbatch.write_scripts(plan, run, jobs)
+        for job in new:  # first, since our own job may be among those that go
+            sbatch.submit(attempt, job)
+    except slurm.SlurmError as error:
+        run.add_event("plan", f"The plan stays as it was, since SLURM refused a job: {error}")
+        jobs, launch.allocations = launch.allocations, [*launch.allocations, *new]
+        sbatch.write_scripts(run.plan, run, jobs)
+    else:
+        run.replace_plan(plan)
     sbatch.want(attempt, launch, jobs)
+    attempt.proposed_plan_file.unlink()
     return True

@@ -100,6 +100,9 @@ def kill(children: Collection[Child]) -> None:
     for child in children:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.guard.wait(max(deadline - time.monotonic(), 0))
+        if child.guard.returncode and (pid := child.pid):  # the guard itself was killed
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
 
 
 class Children:
@@ -107,7 +110,7 @@ class Children:
         self._settings, self._scratch = settings, scratch
         self.running: dict[str, Child] = {}
         self.restarts: Counter[str] = Counter()
-        self._faults: dict[str, list[Outcome]] = {}  # in a row, with no step made in those lives
+        self._faults: dict[str, list[Outcome]] = {}  # in a row, with no progress in those lives
 
     def end(self, but: Collection[str] = ()) -> None:
         kill([self.running.pop(name) for name in list(self.running) if name not in but])
@@ -169,7 +172,9 @@ class Children:
         dismissed = dismissal if child and dismissal and dismissal.life == child.life else None
         kill([child] if child else [])
         faults, ready = self._faults.setdefault(name, []), attempt.round_folder / f"{name}.ready"
-        if ready.exists() and any(step.time > ready.stat().st_mtime for step in run.steps()[-1:]):
+        # So many steps could not have been made if it had kept its work to itself.
+        steps = run.steps()[: -self._settings.max_staleness - 1]
+        if steps and ready.exists() and steps[-1].time > ready.stat().st_mtime:
             faults.clear()
         faults.append(Outcome("failed", time.time(), cause, name))
         if dismissed and dismissed.for_good:

@@ -27,6 +27,7 @@ class Fleet:
         self._states: dict[str, slurm.JobState] = {}
         self._agents: dict[str | None, list[NodeRecord]] = {}
         self._silent_since: dict[str | None, float] = {}
+        self._generated = time.time()  # when a generator's job was last held
         self._news: object = None
         self._asked = self._interval = self._retry_at = self._stopping_seconds = 0.0
 
@@ -49,9 +50,17 @@ class Fleet:
             except slurm.SlurmError:  # which is no reason to disturb a run
                 self._states = {k: state for k, state in self._states.items() if state.running}
             self._asked = time.time()
-        for job in launch.allocations if attempt.marked(rounds.BEGUN) else ():
-            if not job.essential:
-                continue
+        if not self._queued_generators(launch):
+            self._generated = time.time()
+        if attempt.marked(rounds.BEGUN):
+            self._end_round_if_due(attempt, launch)
+
+    def _end_round_if_due(self, attempt: Attempt, launch: Launch) -> None:
+        # Well before the controller would end the run for want of a generator.
+        patience = min(self._timeouts.idle_seconds, self._timeouts.start_seconds / 2)
+        if time.time() - self._generated > patience:
+            attempt.request_pause("every generator is in the queue")
+        for job in (job for job in launch.allocations if job.essential):
             if not self._present(job):
                 state = self._state(job)
                 ended_as = state and state.ended and ending_of(job, state).cause
@@ -89,10 +98,19 @@ class Fleet:
             return f"{job.label} was signalled that it is about to end"
         return f"{job.label} is near its time limit" if self._near_limit(job) else None
 
+    def _queued_generators(self, launch: Launch) -> list[Allocation]:
+        """All of them or none. A pool that has never started is not worth days of waiting."""
+        jobs = [job for job in launch.allocations if job.holds("generator")]
+        if not self._own or any(map(self.is_held, jobs)):
+            return []
+        metrics = self._attempt.run.metrics_file
+        return jobs if metrics.exists() and metrics.stat().st_size else []
+
     def missing(self, launch: Launch) -> list[Allocation]:
-        """The jobs that a round must wait for."""
+        """What a round must wait for: every essential job, and then any one generator's."""
         needed = (job for job in launch.allocations if job.essential)
-        return [job for job in needed if not self._present(job) or self._warning(job)]
+        absent = [job for job in needed if not self._present(job) or self._warning(job)]
+        return absent or self._queued_generators(launch)
 
     def still_running(self, round_number: int) -> bool:
         launch = self._attempt.launch()
@@ -135,6 +153,11 @@ class Fleet:
             self._silent_since.pop(job.job_id, None)
         queued = [other for other in missing if other is not job and not self.is_held(other)]
         patience = timeouts.start_seconds if job.holds("trainer") else timeouts.idle_seconds
+        if not job.holds("trainer") and any(
+            o.submitted > max(since, job.submitted) for o in queued
+        ):
+            # It gave way to us. Waiting longer each time, we cannot miss each other for ever.
+            patience = max(patience, state.start - since)
 
         if state.ended and (ending := ending_of(job, state)).state == "stopped":
             self._give_up(job, ending)
@@ -180,8 +203,9 @@ class Fleet:
             self._give_up(job, rounds.gave_up(faults))
             return
         try:
-            needed = ":".join(other.job_id for other in after or () if other.job_id)
-            sbatch.submit(attempt, new, needed and f"after:{needed}")
+            every = "," if after and after[0].essential else "?"
+            needed = (f"after:{other.job_id}" for other in after or () if other.job_id)
+            sbatch.submit(attempt, new, every.join(needed))
         except slurm.SlurmError as error:
             self._retry_at = time.time() + ASKING_SECONDS
             if self._present(job):  # it is better than none

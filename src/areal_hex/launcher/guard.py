@@ -45,7 +45,9 @@ def main() -> None:
         print(child.pid, flush=True)
         while not select.select([0], [], [], POLL_SECONDS)[0]:
             pid, status = os.waitpid(-1, os.WNOHANG)
-            if pid == child.pid:
+            while pid not in (0, child.pid):  # an orphan
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid:
                 print(os.waitstatus_to_exitcode(status), flush=True)
                 break
     finally:
