@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 
 import psutil
@@ -30,7 +31,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 AWKWARD = 'a "b\'s" $(touch oops) `touch oops`;#'
 PARTITIONS = {
     "grace": ["preemptmode=requeue", "gracetime=60"],
-    "cancel": ["preemptmode=cancel"],
+    AWKWARD: ["preemptmode=cancel"],
     "short": ["defaulttime=2"],
 }
 
@@ -67,7 +68,6 @@ class Trial:
                 "engine": "embedded",
                 "slurm": {
                     "partition": partition,
-                    "account": AWKWARD,
                     "nodes": [f"h20-{number}"],
                     "setup": [f"export SETUP_OF_P{number}=1"],
                 },
@@ -165,7 +165,7 @@ def taken(*nodes):
 
 
 def test_a_trainer_that_is_preempted_for_good_is_submitted_again_by_a_generator(trial):
-    trial.launch(trainer="cancel", max_restarts=0)
+    trial.launch(trainer=AWKWARD, max_restarts=0)
     trial.trains()
     first = trial.job("trainer-0")
     with taken("h20-1"):
@@ -174,7 +174,7 @@ def test_a_trainer_that_is_preempted_for_good_is_submitted_again_by_a_generator(
     trial.trains(2)
     environment = psutil.Process(pids_of(trial.run)["trainer-0"]).environ()
     assert [key for key in environment if key.startswith("SETUP_OF")] == ["SETUP_OF_P1"]
-    assert environment["SLURM_JOB_ACCOUNT"] == AWKWARD
+    assert environment["SLURM_JOB_PARTITION"] == AWKWARD
     trial.stop()
     assert (trial.starts("p1"), trial.starts("p2")) == (2, 1)
 
@@ -315,3 +315,23 @@ def test_a_new_plan_replaces_only_the_jobs_that_differ(trial):
     request_plan(trial.attempt, plan.model_copy(update={"generators": (other,)}), "no job stays")
     trial.trains(3)
     trial.stop()
+
+
+@pytest.mark.chaos
+def test_real_roles_stop_at_the_cap_and_one_agent_asks_slurm_seldom(trial, tmp_path, monkeypatch):
+    (folder := tmp_path / "bin").mkdir()
+    for name in ("squeue", "sacct", "scontrol"):
+        note = f'echo "$(date +%s) {name} $SLURM_JOB_ID" >>{tmp_path}/questions'
+        (folder / name).write_text(f'#!/bin/bash\n{note}\nexec {shutil.which(name)} "$@"\n')
+        (folder / name).chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(folder), prepend=os.pathsep)
+        trial.launch(real=True, max_usd=300)  # a dollar a second for each GPU
+    outcome = wait_until(trial.attempt.outcome, 400)
+    status = trial.ends()
+    assert status["state"] == "stopped" and "max_usd" in status["cause"]
+    assert status["checkpoint"] == status["step"] > 0
+    assert trial.cost["usd"] == pytest.approx(300, rel=0.15)
+    asked = [line.split() for line in (tmp_path / "questions").read_text().splitlines()]
+    steady = [words[1:] for words in asked if outcome.time - 90 < int(words[0]) < outcome.time - 1]
+    assert len(steady) <= 3 and set(map(tuple, steady)) == {("squeue", trial.job("controller"))}
