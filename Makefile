@@ -29,7 +29,7 @@ test-gpu: .venv-gpu/.ready
 	.venv-gpu/bin/pytest -m device --device cuda $(ARGS)
 
 chaos: .venv/.dev .venv-sglang/.ready
-	$(PYTEST) -m chaos $(ARGS)
+	$(PYTEST) -m chaos -s $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -43,6 +43,8 @@ class Round:
         plan = SimpleNamespace(
             job=self.job,
             shares_device=False,
+            precision="fp32",
+            shape=SimpleNamespace(num_experts=0),
             trainer=SimpleNamespace(stages=[SimpleNamespace(dp=1)], pack_tokens=4),
             predicted=SimpleNamespace(step_seconds=1),
         )
