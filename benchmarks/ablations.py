@@ -34,7 +34,7 @@ def main():
         calibration.write_inputs(folder)
         source, first = calibration.write_job(folder, SIZE, 10**6, 0), None
         for variant, settings in VARIANTS.items():
-            job = load_job(source, settings).model_dump(mode="json")
+            job = load_job(source, [*settings, "replanning.enabled=false"]).model_dump(mode="json")
             steps = shapes.run_ours(job, seconds, "--cluster", folder / "cluster.yaml")
             steps = steps[job["max_staleness"] :]  # the first batches hold the short responses
             rate = shapes.rate(steps)

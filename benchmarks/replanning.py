@@ -1,9 +1,9 @@
 """Whole simulated runs in which responses grow fourfold: re-planning against fixed plans.
 
 The hardware is slower than the cluster file says, and the decision sees only the run's records.
-Usage: python benchmarks/replanning.py [CASE ...]
 """
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -28,13 +28,13 @@ from areal_hex.spec.records import StartTiming, StepRecord, TrainerTiming
 from areal_hex.spec.shipped import EXAMPLES, PROFILES
 from areal_hex.wire.messages import TRAINER, generator_name
 
-STEPS, GROWTH, MOMENTS = 200, 4, np.linspace(0, 1, 5)
+GROWTH, MOMENTS = 4, np.linspace(0, 1, 5)
 BATCH = Batch(prompts=64, responses_per_prompt=8, minibatches=4)
 START_SECONDS, QUEUE_SECONDS, SAVING_BYTES_PER_S = 120, 60, 1e9
 CASES = ["7b/paper", "1.5b/university", "14b/cloud", *map(str, range(100, 103))]
 
 
-def problem(case):
+def problem(case, steps):
     if case.isdigit():
         job, cluster, _ = random_problem(int(case), 16, 64)
     else:
@@ -43,7 +43,7 @@ def problem(case):
         cluster = load_cluster(PROFILES / f"{profile}.yaml")
     generation = job.generation.model_copy(update={"max_new_tokens": 27_648})
     lengths = Lengths(prompt_mean=150, response_mean=2500)
-    changes = {"steps": STEPS, "batch": BATCH, "generation": generation, "lengths": lengths}
+    changes = {"steps": steps, "batch": BATCH, "generation": generation, "lengths": lengths}
     changes["replanning"] = Replanning(every_minutes=20)
     pools = {n: p.model_copy(update={"preemptible": False}) for n, p in cluster.pools.items()}
     return job.model_copy(update=changes), cluster.changed(pools=pools), load_shape(job.model)
@@ -128,8 +128,8 @@ def over_run(job, rates):
     return weighted.sum() / (weighted / rates).sum()
 
 
-def compare(case):
-    job, cluster, shape = problem(case)
+def compare(case, steps):
+    job, cluster, shape = problem(case, steps)
     truth = slower(cluster)
     bests = [make_plan(at(job, moment), truth, shape) for moment in MOMENTS]
     ideal = over_run(job, [simulate(plan, 25).tokens_per_s for plan in bests])
@@ -145,10 +145,11 @@ def compare(case):
     rate, changes = play(job, first, truth, True)
     for step, _, reason in changes:
         print(f"  step {step}: {reason}", file=sys.stderr)
+    hours = steps * BATCH.responses * at(job, 0.5).lengths.response_mean / rate / 3600
     moves = sum(moved for _, moved, _ in changes)
     print(
         f"| {case} | {shape.parameters / 1e9:.0f}B, {cluster.gpus} GPUs, {job.max_staleness} "
-        f"| {STEPS * BATCH.responses * 6250 / rate / 3600:.1f} | {len(changes) - moves}, {moves} "
+        f"| {hours:.1f} | {len(changes) - moves}, {moves} "
         + "".join(f"| {rate / other - 1:+.1%} " for other in (ideal, fixed, single))
         + "|",
         flush=True,
@@ -156,7 +157,11 @@ def compare(case):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES, help="SIZE/PROFILE, or a random seed")
+    parser.add_argument("--steps", type=int, default=200)
+    options = parser.parse_args()
     print("| Case | Model, cluster, staleness | Hours | Changes of generators, of trainer ", end="")
     print("| Against the best at each moment | The first plan | The best single plan |")
-    for case in sys.argv[1:] or CASES:
-        compare(case)
+    for case in options.cases:
+        compare(case, options.steps)

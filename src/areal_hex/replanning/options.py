@@ -29,7 +29,8 @@ def with_same_trainer(work: Workload, plan: Plan, target: float) -> Plan | None:
     taken = set(trainer.devices)
     generators = tuple(g for g in found.generators if taken.isdisjoint(g.devices))
     beside = plan.model_copy(update={"generators": generators})
-    return predict_again(work, beside) if generators else None
+    again = predict_again(work, beside) if generators else None
+    return again and again.model_copy(update={"trainer": trainer})
 
 
 def _numbered(wanted: Iterable[Generator], plans: Sequence[Plan]) -> tuple[Generator, ...]:
