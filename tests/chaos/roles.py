@@ -51,6 +51,8 @@ class Lanes:
 class Life:
     """`frozen` holds what fell due since it was stopped. One that is `stuck` still answers."""
 
+    wrong = False
+
     def __init__(self, round_, name, start_seconds):
         self.round, self.name, self.world = round_, name, round_.world
         self.draw, self.job, self.id = self.world.draw, self.world.job, str(len(round_.everyone))

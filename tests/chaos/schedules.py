@@ -104,6 +104,11 @@ class Faults:
             life.slowness = self._draw.uniform(2, 8)
         return life
 
+    def generator_goes_wrong(self):
+        if life := self._life():
+            life.wrong = True
+        return life
+
     def generator_is_added(self):
         self._world.generators.append(name := m.generator_name(len(self._world.generators) + 50))
         self._world.round.spawn(name)

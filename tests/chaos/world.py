@@ -1,7 +1,7 @@
 """The controller's real loop, with its watchdog, among modelled roles in virtual time.
 
-Only the sockets, the files and the node agents are stand-ins. The checks see nothing of the
-controller but what passes through those.
+The sockets, the files, the node agents and the verdict on log-probabilities are stand-ins. The
+checks see nothing of the controller but what passes through those.
 """
 
 import types
@@ -12,6 +12,7 @@ from unittest import mock
 
 from areal_hex.controller import __main__ as loop
 from areal_hex.controller.epochs import shuffled
+from areal_hex.controller.gap import GapWatch
 from areal_hex.controller.router import Replica
 from areal_hex.simulator.clock import Clock
 from areal_hex.spec.records import GroupRecord, LedgerState, StepRecord
@@ -38,7 +39,7 @@ class Round:
         self.tokens, self.published, self.written, self.failed_rows = [], -1, None, set()
         self.pause = self.outcome = self.frozen_until = None
         self._inbox, self._dropped, self._relieved, self._alarm = deque(), set(), set(), 0
-        self._known, self._working, self._judged = {}, {}, {}
+        self._known, self._begun, self._working, self._judged = {}, {}, {}, {}
         self._absent_since = dict.fromkeys((m.TRAINER, m.REWARD, "generator"), self.clock.now)
         plan = SimpleNamespace(
             job=self.job,
@@ -159,7 +160,7 @@ class Round:
                     had = self._known.get((group, index), b"")
                     anew = group < 0 and (group, index) in self._judged and not response.tokens
                     assert anew or response.tokens == had, "a response lost tokens"
-                    self._known[group, index] = response.tokens
+                    self._known[group, index] = self._begun[group, index] = response.tokens
             case m.Generated(group, index, response):
                 del self._working[group, index]
                 self.world.progressed = self.clock.now
@@ -183,9 +184,19 @@ class Round:
 
     def dismiss(self, name, dismissal):
         life = self.everyone[int(dismissal.life)]
-        assert life.name == name and not dismissal.for_good
-        self._require_guilt(life, dismissal.cause)
-        self.clock.at(self.clock.now + self.world.draw.uniform(0, 2), self.kill, life)
+        assert life.name == name and dismissal.for_good == dismissal.cause.startswith("wrong")
+        if dismissal.for_good:
+            self.world.counts["found wrong"] += 1
+        else:
+            self._require_guilt(life, dismissal.cause)
+        seconds = self.world.draw.uniform(0, 2)
+        self.clock.at(self.clock.now + seconds, self.kill, life, not dismissal.for_good)
+
+    def find_wrong(self, gaps, makers, pool, step):
+        """In place of `GapWatch.note`. What a wrong generator has added must not be carried on."""
+        wrong = [self.present[name] for name in pool if self.present[name].wrong]
+        self._known |= {key: self._begun[key] for key, on in self._working.items() if on in wrong}
+        return {life.name: "wrong" for life in wrong}
 
     def _require_guilt(self, life, cause):
         """Or the watchdog could hide a controller that waits for something it never asked for."""
@@ -302,15 +313,21 @@ class World:
         def now():
             return clock.now
 
-        with mock.patch.multiple(
-            loop,
-            Hub=lambda attempt, *_: attempt,
-            History=lambda attempt: attempt,
-            _prompts=lambda run: prompt,
-            _held_out=held_out,
-            replica_for=lambda _, planned: Replica(1, planned.max_running, lambda n: n / 100),
-            time=SimpleNamespace(time=now, monotonic=now, sleep=lambda seconds: None),
-            logging=SimpleNamespace(info=lambda *_: None, warning=lambda *_: None),
+        judged = mock.patch.object(
+            GapWatch, "note", lambda _, *facts: self.round.find_wrong(*facts)
+        )
+        with (
+            judged,
+            mock.patch.multiple(
+                loop,
+                Hub=lambda attempt, *_: attempt,
+                History=lambda attempt: attempt,
+                _prompts=lambda run: prompt,
+                _held_out=held_out,
+                replica_for=lambda _, planned: Replica(1, planned.max_running, lambda n: n / 100),
+                time=SimpleNamespace(time=now, monotonic=now, sleep=lambda seconds: None),
+                logging=SimpleNamespace(info=lambda *_: None, warning=lambda *_: None),
+            ),
         ):
             while not self.round or self.round.outcome != "finished":
                 self.round = Round(self)
