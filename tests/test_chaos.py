@@ -82,7 +82,7 @@ def test_the_checks_catch_a_fault_planted_in_the_controller(
 @slow
 def test_a_run_finishes_although_its_roles_are_killed_and_stopped(tmp_path, tiny_model):
     draw = random.Random(0)
-    run = signals.draw_run(tmp_path, tiny_model(), draw, 16, generators=2, layout=None)
+    run = signals.draw_run(tmp_path, tiny_model(), draw, 16, generators=2)
     faults = [
         signals.Fault("generator", SIGKILL, "update"),
         signals.Fault("reward", SIGSTOP, "any", "soon"),
@@ -106,7 +106,7 @@ def test_a_hundred_signals(tmp_path, tiny_model):
 @long
 def test_signals_with_sglang(tmp_path, tiny_model, sglang_python):
     draw, timeouts = random.Random(0), {"silence_seconds": 15, "stall_seconds": 60}
-    changes = {"generators": 1, "layout": None, "sglang": sglang_python, "timeouts": timeouts}
+    changes = {"generators": 1, "sglang": sglang_python, "timeouts": timeouts}
     run = signals.draw_run(tmp_path, tiny_model(), draw, 16, **changes)
     faults = [
         signals.Fault("generator", SIGKILL, "update"),

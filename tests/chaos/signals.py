@@ -15,6 +15,7 @@ from areal_hex.spec.run import Attempt
 from chaos.runs import Run
 
 ROLES = {"generator": 7, "reward": 4, "trainer": 5, "controller": 4}
+LAYOUTS = [None, {"dp": 2}, None, {"tp": 2}, None, {"stages": ["box", "box"]}, None]
 MOMENTS = ("any", "checkpoint", "update")
 TIMEOUTS = {"start_seconds": 150, "silence_seconds": 6, "stall_seconds": 10}
 PASS_SECONDS = 0.03
@@ -61,7 +62,6 @@ def draw_fault(draw):
 def draw_run(folder, model, draw, steps, **changes):
     job = {
         "generators": draw.choice([2, 2, 3]),
-        "layout": draw.choice([None] * 5 + [{"tp": 2}, {"dp": 2}, {"stages": ["box", "box"]}]),
         "max_staleness": draw.choice([0, 1, 2, 4]),
         "generation": {"max_new_tokens": 48, "interruptible": draw.random() < 0.8},
         "checkpoint": {"every_steps": 2},
@@ -160,9 +160,9 @@ def torment(run, faults, draw):
         return results, run.finish()
 
 
-def campaign(folder, model, seed, faults, steps, **changes):
+def campaign(folder, model, seed, faults, steps):
     draw = random.Random(seed)
-    run = draw_run(folder / str(seed), model, draw, steps, **changes)
+    run = draw_run(folder / str(seed), model, draw, steps, layout=LAYOUTS[seed % len(LAYOUTS)])
     print(f"seed {seed}: {run.folder.path}")
     return torment(run, [draw_fault(draw) for _ in range(faults)], draw)
 

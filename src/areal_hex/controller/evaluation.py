@@ -46,6 +46,7 @@ class Evaluation:
         self._last_step, self._size = held_out.last_step, job.evaluation.responses_per_prompt
         self._chosen: set[str] = set()
         self.ready: list[str] = []
+        self._told: dict[str, int] = {}
         self._verified: dict[str, int] = {}
         self._due = self._version = self._issued = self._open = 0
         self._results: defaultdict[str, list[_Result | None]] = defaultdict(list)
@@ -85,13 +86,14 @@ class Evaluation:
             for other in () if self.ready else list(self._chosen):
                 self._release(other)
 
-    def told(self, name: str) -> None:
+    def told(self, name: str, version: int) -> None:
+        self._told[name] = version
         self._router.replicas[name].pinned = name in self._chosen
         self.synced(name, self._verified.get(name, -1))
 
     def synced(self, name: str, version: int) -> None:
         self._verified[name] = version
-        if not self._router.replicas[name].pinned or version < self._due:
+        if not self._router.replicas[name].pinned or version < self._told[name]:
             return
         if self.ready and version != self._version:
             self._release(name)

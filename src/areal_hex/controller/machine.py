@@ -329,12 +329,13 @@ class Controller:
             wrong = self._gap_watch.note(trained.gaps, makers, pool, self.version + 1)
         except RunError as error:
             return self._end(End("failed", str(error)))
-        for name, cause in wrong.items():
-            self._dismiss(name, cause, for_good=True)
         self.effects += self._in_training.records(trained, self._now)
         self.version, self._in_training, self._trainer_task = self.version + 1, None, None
         self._pacer.stepped(self._now)
-        return self._sync_weights()
+        self._sync_weights()
+        for name, cause in wrong.items():
+            self._dismiss(name, cause, for_good=True)
+        return None
 
     def _sync_weights(self) -> None:
         self._untold.clear()
@@ -357,7 +358,7 @@ class Controller:
             self._untold.remove(name)
             self._send(name, m.Sync(self.version))
             if self._evaluation:
-                self._evaluation.told(name)
+                self._evaluation.told(name, self.version)
 
     def _send(self, role: str, message: m.Message) -> None:
         if role not in self.missing:
