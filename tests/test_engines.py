@@ -73,6 +73,9 @@ def test_responses_survive_new_weights_with_true_logprobs(
     else:
         shutil.copytree(tiny_model(family), run.model)
 
+    if family == "llama":  # SGLang's own switch, to evict as it does when its cache is full
+        monkeypatch.setenv("SGLANG_TEST_RETRACT", "1")
+        monkeypatch.setenv("SGLANG_TEST_RETRACT_INTERVAL", "25")
     python = request.getfixturevalue("sglang_python") if engine == "sglang" else sys.executable
     with tempfile.TemporaryDirectory() as scratch:
         checks = subprocess.Popen(
