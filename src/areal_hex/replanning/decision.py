@@ -20,6 +20,7 @@ LEAST_GAIN = 0.03
 RETURNING = 3  # times the gain, for each time that the run has had such a plan
 PAYBACK = 1.5
 AS_FAST = 0.999
+SLIGHT_DELAY = 0.005  # the most time that a run without a target gives up for a lower price
 SAVING_BYTES_PER_S = 1 * GB  # a guess
 
 
@@ -52,12 +53,17 @@ def _outline(plan: Plan) -> object:
     return stages, plan.trainer.cp, Counter((g.pool, g.tp) for g in plan.generators)
 
 
-def _gain(old: Predicted, new: Predicted, target: float) -> float:
-    """In speed while the run is too slow, and otherwise in the price of an hour."""
+def _gain(old: Predicted, new: Predicted, target: float, delay: float = 0) -> float:
+    """In speed while the run is too slow, or in the price of an hour.
+
+    `delay` is the share of the remaining time that the change costs.
+    """
     if new.tokens_per_s < AS_FAST * min(old.tokens_per_s, target):
         return 0
     faster = new.tokens_per_s / old.tokens_per_s - 1 if old.tokens_per_s < target else 0
-    return max(faster, old.usd_per_hour / new.usd_per_hour - 1 if new.usd_per_hour else 0)
+    if not new.usd_per_hour or (target == math.inf and delay > faster + SLIGHT_DELAY):
+        return faster
+    return max(faster, old.usd_per_hour / new.usd_per_hour - 1)
 
 
 def _priced(work: Workload, run: Measured, now: Plan, new: Plan) -> _Option:
@@ -82,10 +88,10 @@ def _priced(work: Workload, run: Measured, now: Plan, new: Plan) -> _Option:
 
 
 def _describe(plan: Plan) -> str:
-    stages = Counter(node_of(device).pool for device in plan.trainer.devices)
-    sides = stages, Counter(g.pool for g in plan.generators for _ in g.devices)
-    training, generating = (" + ".join(f"{n} {pool}" for pool, n in s.items()) for s in sides)
-    return f"{training} training and {generating} generating"
+    training = Counter(node_of(device).pool for device in plan.trainer.devices)
+    generating = Counter(f"{g.pool} at tp {g.tp}" for g in plan.generators for _ in g.devices)
+    sides = (" + ".join(f"{n} {what}" for what, n in s.items()) for s in (training, generating))
+    return "{} training and {} generating".format(*sides)
 
 
 def _reason(old: Plan, now: Predicted, option: _Option, left: int) -> str:
@@ -136,9 +142,10 @@ def decide(run: Measured) -> Change | None:
         if not found or not (new := following(work, run.plans, found)):
             continue
         option = _priced(work, run, now, new)
-        gain = _gain(best.plan.predicted, new.predicted, target)
+        remaining = left * new.predicted.step_seconds
+        gain = _gain(best.plan.predicted, new.predicted, target, option.lost / remaining)
         returns = sum(_outline(earlier) == _outline(new) for earlier in run.plans[:-1])
-        saved = gain * (left * new.predicted.step_seconds - option.wait)
+        saved = gain * (remaining - option.wait)
         if gain >= LEAST_GAIN * RETURNING**returns and saved > PAYBACK * (option.lost - best.lost):
             best = chosen = option
     if not chosen:
