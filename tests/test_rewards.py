@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 from array import array
@@ -435,6 +436,25 @@ def test_score(letters, tmp_path):
     assert failure["reward"] is None and "no answer" in failure["reason"]
     summary = cli("score", "rows.jsonl", "--reward", "mine.py:size", cwd=tmp_path).stdout
     assert "Failed: 4 crash" in summary and "give `score` a --model" in summary
+
+
+@pytest.mark.slow
+def test_a_worker_outlives_slurms_warning_and_can_still_terminate_its_own(tmp_path):
+    source = """import os, signal, subprocess
+def score():
+    os.kill(os.getpid(), signal.SIGTERM)
+    (child := subprocess.Popen(["sleep", "60"])).terminate()
+    return child.wait()"""
+
+    async def run():
+        async with grading(reward_of(tmp_path, source), 5) as grade:
+            assert await grade("") == Score(-signal.SIGTERM)
+
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        asyncio.run(run())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @pytest.mark.slow

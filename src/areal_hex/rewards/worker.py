@@ -1,8 +1,10 @@
 """A worker process. The user's code runs on its main thread, where signal handlers work."""
 
 import asyncio
+import functools
 import inspect
 import os
+import signal
 import socket
 import sys
 import traceback
@@ -109,7 +111,17 @@ class Worker:
             self._send(Done(number, outcomes))
 
 
+def _unblock_signals() -> None:
+    """Under SLURM they are blocked, so that roles outlive its warnings. We still do, but what the
+    user's code starts can be terminated as usual."""
+    for number in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+        signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
 if __name__ == "__main__":
+    _unblock_signals()
     descriptor = int(sys.argv[1])
     # If the user's children kept the channel open, our death would go unseen.
     os.set_inheritable(descriptor, False)

@@ -52,6 +52,8 @@ def main(modules: list[str]) -> None:
         with contextlib.suppress(ImportError):  # then the program's own import fails
             importlib.import_module(name)
     site.setquit()
+    # A warning from SLURM must not turn a right program into a wrong one.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR2))
     sys.argv = ["solution.py"]
     sys.set_int_max_str_digits(0)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
