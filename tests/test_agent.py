@@ -217,6 +217,9 @@ def test_a_plan_changes_in_flight_and_the_cap_counts_every_attempt(launch, run):
     assert "raise it with" in resume(run, f"max_usd={cost['usd'] / 2:f}", expect=2).stderr
     cap = cost["usd"] + 3 * 2 * 4 / 3600
     command = [COMMAND, "resume", run, "--no-probe", "--json", f"--set=max_usd={cap:f}"]
+    (run / "attempts/1/plan.json").mkdir()  # a write that fails, as on a full disk
+    resume(run, expect=2)
+    (run / "attempts/1/plan.json").rmdir()
     rivals = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
     assert sorted(rival.wait(120) for rival in rivals) == [0, 2]
     status = cli_json("status", run)

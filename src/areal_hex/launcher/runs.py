@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -113,15 +114,21 @@ def resume(run: RunFolder, plan: Plan, attached: bool, probe: bool, keep_data: b
     jobs = _check_cluster(plan, run, probe)
 
     attempt = run.new_attempt(int(attempts[-1].path.name) + 1)
-    resuming.record(run, plan, changes)
-    write_whole(attempts[-1].path / "plan.json", run.plan_file.read_bytes())
-    write_whole(run.plan_file, plan.to_json().encode())
-    submit.start(attempt, plan, jobs, attached)
+    try:
+        resuming.record(run, plan, changes)
+        write_whole(attempts[-1].path / "plan.json", run.plan_file.read_bytes())
+        write_whole(run.plan_file, plan.to_json().encode())
+        submit.start(attempt, plan, jobs, attached)
+    finally:
+        if not attempt.launch():  # or it would seem to be under way for ever
+            shutil.rmtree(attempt.path)
     return attempt
 
 
 def request_stop(attempt: Attempt) -> None:
     record_deaths(attempt)
+    if attempt.outcome():
+        return
     attempt.request_stop()
     launched, latest = attempt.launch(), attempt.latest()
     states = job_states(launched) if launched else {}

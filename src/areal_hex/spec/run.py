@@ -36,14 +36,15 @@ Record = TypeVar("Record")
 def write_whole(path: Path, content: bytes, *, mode: int = 0o666, replace: bool = True) -> None:
     """The file appears whole or not at all. Without `replace`, the first writer wins."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content)
-    if replace:
-        draft.replace(path)
-        return
-    with contextlib.suppress(FileExistsError):
-        os.link(draft, path)
-    draft.unlink()
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileExistsError):
+            (os.replace if replace else os.link)(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_record(path: Path, record: Any, **options: Any) -> None:
@@ -132,8 +133,9 @@ class Attempt:
 
     def end(self, state: Ending, cause: str | None = None, process: str | None = None) -> None:
         """Only the first call counts: later failures are consequences of the first."""
-        outcome = Outcome(state, time.time(), cause, process)
-        write_record(self.path / "outcome.json", outcome, replace=False)
+        if not self.outcome():  # on a full disk, trying would fail
+            outcome = Outcome(state, time.time(), cause, process)
+            write_record(self.path / "outcome.json", outcome, replace=False)
 
     def request_stop(self, reason: str = "") -> None:
         write_whole(self.path / "stop", reason.encode(), replace=False)
