@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import shutil
-import subprocess
 import threading
 from pathlib import Path
 
@@ -216,18 +215,9 @@ def test_training_outlasts_failed_saves_within_a_bound(tmp_path, plan):
     assert attempt.outcome().state == "failed" and "step 4 could not" in attempt.outcome().cause
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path]
-    if subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("mounting a tmpfs needs root")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
 def fill(disk):
-    with contextlib.suppress(OSError):
-        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).total))
+    with contextlib.suppress(OSError), (disk / "filler").open("ab") as file:
+        file.write(bytes(shutil.disk_usage(disk).total))
     return disk / "filler"
 
 

@@ -1,6 +1,7 @@
 """What a resumed run may change, and that stopping changes nothing."""
 
 import json
+import os
 import shutil
 import sys
 import tarfile
@@ -12,13 +13,19 @@ from layouts import Layout, with_layout
 from safetensors.numpy import load_file, save_file
 from support import (
     LOW_TOKENS,
+    all_gone,
     check_history,
+    cli,
     cli_json,
     local_cluster,
     plan_for,
+    processes_of,
     read_lines,
+    wait_for_steps,
+    wait_until,
     write_job,
 )
+from test_history import fill
 from test_parity import run_ranks
 
 from areal_hex.cli.planning import resolve, revise
@@ -27,7 +34,7 @@ from areal_hex.launcher.prepare import add_weights, prepare
 from areal_hex.spec.errors import InputError
 from areal_hex.spec.plan import Plan
 from areal_hex.spec.records import CheckpointInfo, LedgerState, Outcome
-from areal_hex.spec.run import Attempt, RunFolder, write_record
+from areal_hex.spec.run import RunFolder, write_record
 
 # A finished run of two steps, as the first release wrote it. Never make it anew.
 STORED = Path(__file__).with_name("stored-run.tar.xz")
@@ -43,7 +50,7 @@ runpy.run_module(sys.argv[0], run_name="__main__")
 ONCE_BOTH_ARE_UP = """
 import pathlib, time
 def gated(response):
-    while not all(f"generator-{{n}} is ready" in pathlib.Path({log!r}).read_text() for n in "01"):
+    while len(list(pathlib.Path({attempt!r}).glob("rounds/2/generator-*.ready"))) < 2:
         time.sleep(0.1)
     return score(response)
 """
@@ -127,7 +134,7 @@ def test_another_model_under_the_same_path_is_refused_where_it_is_read(file, run
 
 
 @pytest.mark.slow
-def test_a_stored_run_resumes_and_drops_a_wrong_generator(tmp_path):
+def test_a_stored_run_resumes_past_a_damaged_checkpoint_and_drops_a_wrong_generator(tmp_path):
     """Its model and data are long gone, and it goes on in another layout."""
     from tiny import load_reference
 
@@ -135,9 +142,9 @@ def test_a_stored_run_resumes_and_drops_a_wrong_generator(tmp_path):
         archive.extractall(tmp_path, filter="data")
     run = RunFolder.open(tmp_path / "run")
     before, first = load_reference(run.final).state_dict(), read_lines(run.metrics_file)[0]
+    os.truncate(next(run.checkpoint(2).glob("trainer/exp_avg/*.safetensors")), 2000)
     reward, python = tmp_path / "reward.py", tmp_path / "python"
-    reward.write_text(LOW_TOKENS + ONCE_BOTH_ARE_UP.format(log=str(run.log("controller"))))
-    run.log("controller").touch()
+    reward.write_text(LOW_TOKENS + ONCE_BOTH_ARE_UP.format(attempt=str(run.path / "attempts/2")))
     python.write_text(ONE_RUNS_HOT.format(python=sys.executable))
     python.chmod(0o755)
     plan = with_layout(json.loads(run.plan_file.read_text()), Layout(layers=(1,)))
@@ -150,15 +157,37 @@ def test_a_stored_run_resumes_and_drops_a_wrong_generator(tmp_path):
     assert cli_json("resume", run.path, "--plan", tmp_path / "plan.json")["state"] == "finished"
     metrics, _ = check_history(run.path, steps=20, prompts=4, max_staleness=2)
     assert metrics[0] == first
-    gaps = [line["gaps_by_gpu"]["a100-80"]["0"] for line in metrics[2:]]
+    gaps = [line["gaps_by_gpu"]["a100-80"]["0"] for line in metrics[1:]]
     assert max(gaps) > 0.01 and gaps[-1] < 1e-4
-    verdicts = [Attempt(run.attempts()[-1].path, 1).dismissal(f"generator-{n}") for n in (0, 1)]
-    print(verdicts, gaps)
+    verdicts = [run.attempts()[-1].latest().dismissal(f"generator-{n}") for n in (0, 1)]
     assert not verdicts[0] and verdicts[1].for_good and "log-probabilities" in verdicts[1].cause
-    assert "steps changes from 2 to 20" in [event.text for event in run.events()]
+    events = "\n".join(event.text for event in run.events())
+    assert "steps changes from 2 to 20" in events and "Round 2 starts from step 1" in events
+    assert "step-00000002 is damaged: exp_avg/model-00001-of-00001.safetensors cannot" in events
     after = load_reference(run.final).state_dict()
     assert all(0 < (after[name] - tensor).abs().max() < 0.5 for name, tensor in before.items())
     assert len(list(run.final.glob("*.safetensors"))) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.chaos
+def test_a_run_whose_disk_fills_up_says_so_and_resumes(small_disk, tmp_path_factory, tiny_model):
+    run, own = small_disk / "run", tmp_path_factory.mktemp("job")
+    job = write_job(own, tiny_model(), steps=100_000, checkpoint={"every_steps": 5})
+    cli("launch", job, "--cluster", local_cluster(own, "cpu"), "--run-dir", run, "--no-wait")
+    wait_for_steps(run, 7)
+    processes, saved = processes_of(run), RunFolder(run).last_checkpoint().ledger.version
+    wait_until(lambda: fill(small_disk) and (run / "attempts/1/outcome.json").exists())
+    assert all_gone(processes)
+    status = cli_json("status", run)
+    assert status["state"] == "failed" and "the disk is full" in status["cause"]
+    assert status["checkpoint"] >= saved
+    assert "No space left" in cli("resume", run, expect=2).stderr
+
+    (small_disk / "filler").unlink()
+    steps = status["checkpoint"] + 2
+    assert cli_json("resume", run, "--set", f"steps={steps}")["state"] == "finished"
+    check_history(run, steps=steps, prompts=4, max_staleness=2)
 
 
 def saved_state(folder):
