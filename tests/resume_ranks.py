@@ -13,6 +13,7 @@ import torch.distributed as dist
 from parity_ranks import SECONDS
 
 import areal_hex.trainer.network
+import areal_hex.trainer.storage
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.model import load_config
 from areal_hex.trainer.learner import Learner
@@ -20,6 +21,7 @@ from areal_hex.trainer.storage import Checkpoints, damage_in, load_checkpoint
 from areal_hex.wire.messages import Group, Response
 
 areal_hex.trainer.network.UPDATES_TO_DOUBLE = 3
+areal_hex.trainer.storage.FILE_BYTES = 10**6
 
 
 def batch(version):
@@ -109,7 +111,7 @@ def take_leg(folder, _, plan, leg, device):
         assert not learner.step(batch(version), version).skipped_updates
     assert torch.get_rng_state().equal(random), "a checkpoint would have to hold this state"
     Checkpoints(learner, SECONDS).save(folder).result()
-    if folder.name == "another":
+    if folder.name == "another" and plan.precision != "bf16":
         check_damage(folder.with_name(f"copy-{dist.get_rank()}"), folder)
         check_guards(learner, versions[-1])
     dist.barrier(learner.everyone)

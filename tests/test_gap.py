@@ -35,6 +35,7 @@ def level(value):
     return lambda step: value
 
 
+@pytest.mark.slow
 def test_healthy_generators_stay():
     pool = {"a": level(HEALTHY), "b": level(2 * HEALTHY), "c": level(HEALTHY / 100)}
     assert dismissed(pool, steps=1000, ages=range(5)) == {}

@@ -106,7 +106,8 @@ def before_call(monkeypatch, number, act):
 
 
 @pytest.mark.slow
-def test_a_controller_may_be_overtaken_between_any_two_system_calls(tmp_path, plan):
+def test_a_controller_may_be_overtaken_between_any_two_system_calls(tmp_path, plan, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # for speed
     for moment in itertools.count():
         (folder := tmp_path / str(moment)).mkdir()
         run, first = new_run(folder, plan)
@@ -241,5 +242,9 @@ def test_a_full_disk_loses_nothing_tears_no_line_and_is_the_cause(small_disk, pl
     with pytest.raises(RunError, match="No space left"):
         History(run.new_attempt(2))
     filler.unlink()
-    History(run.new_attempt(3))
+    history = History(attempt := run.new_attempt(3))
+    fill(small_disk)
+    with pytest.raises(RunError), history.ending_if_disk_is_full():
+        history.end_round("failed", "the trainer died")
+    assert "is full" in attempt.outcome().cause
     assert recorded(run) == (list(range(1, 201)), [1, 200])

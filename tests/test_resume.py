@@ -36,6 +36,8 @@ from areal_hex.spec.plan import Plan
 from areal_hex.spec.records import CheckpointInfo, LedgerState, Outcome
 from areal_hex.spec.run import RunFolder, write_record
 
+pytestmark = pytest.mark.slow
+
 # A finished run of two steps, as the first release wrote it. Never make it anew.
 STORED = Path(__file__).with_name("stored-run.tar.xz")
 ONE_RUNS_HOT = """#!{python}
@@ -133,7 +135,6 @@ def test_another_model_under_the_same_path_is_refused_where_it_is_read(file, run
     assert RunFolder(run.path).info.model_folder == str(copy) and len(run.events()) == 2
 
 
-@pytest.mark.slow
 def test_a_stored_run_resumes_past_a_damaged_checkpoint_and_drops_a_wrong_generator(tmp_path):
     """Its model and data are long gone, and it goes on in another layout."""
     from tiny import load_reference
@@ -169,7 +170,6 @@ def test_a_stored_run_resumes_past_a_damaged_checkpoint_and_drops_a_wrong_genera
     assert len(list(run.final.glob("*.safetensors"))) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.chaos
 def test_a_run_whose_disk_fills_up_says_so_and_resumes(small_disk, tmp_path_factory, tiny_model):
     run, own = small_disk / "run", tmp_path_factory.mktemp("job")
@@ -207,7 +207,6 @@ STOPS = {
 }
 
 
-@pytest.mark.slow
 def test_stopping_and_resuming_gives_the_weights_of_an_unbroken_run(tiny_model, tmp_path):
     """Also of the moments, the critic and the loss scale. The ranks then try what is not finite."""
     job = {

@@ -56,9 +56,9 @@ def _held_out(run: RunFolder) -> HeldOut | None:
 
 
 class Loop:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, history: History) -> None:
         self._attempt, self._plan, run = context.attempt, context.plan, context.run
-        self._history, self._hub = History(context.attempt), Hub(context.attempt)
+        self._history, self._hub = history, Hub(context.attempt)
         self._stopwatch = Stopwatch(self._plan, self._history.append)
         self._watchdog, self._awake = Watchdog(context.job.timeouts), 0.0
         start = self._history.start.ledger
@@ -141,7 +141,8 @@ class Loop:
 
 
 async def serve(context: Context) -> None:
-    await Loop(context).run()
+    with (history := History(context.attempt)).ending_if_disk_is_full():
+        await Loop(context, history).run()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The controller's files: the histories, the checkpoints that they belong to, and the outcome."""
 
 import contextlib
+import errno
 import logging
 import os
 import shutil
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NoReturn
@@ -211,6 +213,16 @@ class History:
             state, cause = "failed", self._save_failure
         self.check()
         self._drafts.end(state, cause)
+
+    @contextlib.contextmanager
+    def ending_if_disk_is_full(self) -> Iterator[None]:
+        """No other process has room to write why the run ends, nor to begin another round."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._give_up(f"the disk that holds {self._run.path} is full: {error.strerror}")
+            raise
 
     def _give_up(self, cause: str) -> NoReturn:
         with contextlib.suppress(OSError):
