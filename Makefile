@@ -63,5 +63,5 @@ $(UV):
 
 .venv-gpu/.ready: pyproject.toml | $(UV)
 	@$(call venv,.venv-gpu,$(SGLANG_PYTHON),SGLANG_PYTHON)
-	$(INSTALL) .venv-gpu -e ".[train,sglang,dev]"
+	$(INSTALL) .venv-gpu --prerelease allow -e ".[train,sglang,dev]"
 	touch $@

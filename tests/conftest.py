@@ -17,6 +17,15 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "cuda"), default="cpu")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes a file at a time. One takes all that need SLURM, first, as they take long."""
+    items.sort(key=lambda item: "slurm" not in item.fixturenames)
+    for item in items:
+        group = "slurm" if "slurm" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def device(request):
     chosen = request.config.getoption("--device")
