@@ -48,12 +48,16 @@ async def started_engine(model, prompt_tokens, most_tokens, stop_tokens, fp8=Fal
         sizes = {"max_running": running, "kv_tokens": running * run.plan.context_tokens}
         replica = run.plan.generators[0].model_copy(update=sizes)
         engine = EmbeddedEngine(run, replica, torch.device("cpu"), 0)
+    return engine, await load_weights(engine, model), asyncio.create_task(engine.run())
+
+
+async def load_weights(engine, model):
     for file in model.glob("*.safetensors"):
         for name, tensor in load_file(file).items():
             engine.staged[name].copy_(tensor)
     digests = {name: digest(engine.staged[name]) for name in engine.staged.shapes}
     await engine.swap(0, digests)
-    return engine, digests, asyncio.create_task(engine.run())
+    return digests
 
 
 async def generate(engine, working, prompts, *limits):
