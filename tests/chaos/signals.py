@@ -14,7 +14,7 @@ from support import LOW_TOKENS
 from areal_hex.spec.run import Attempt
 from chaos.runs import Run
 
-ROLES = {"generator": 7, "reward": 4, "trainer": 5, "controller": 4}
+ROLES = {"generator": 8, "reward": 4, "trainer": 4, "controller": 4}
 LAYOUTS = [None, {"dp": 2}, None, {"tp": 2}, None, {"stages": ["box", "box"]}, None]
 MOMENTS = ("any", "checkpoint", "update")
 TIMEOUTS = {"start_seconds": 150, "silence_seconds": 6, "stall_seconds": 10}
@@ -157,7 +157,9 @@ def torment(run, faults, draw):
                 break
             results.append(got)
             print(f"  {fault.signal.name} {fault.role}, wakes {fault.wakes}:", *got[1:], flush=True)
-        return results, run.finish()
+        checked = run.finish()
+    print(*(f"  {event.text}" for event in run.folder.events()), sep="\n", flush=True)
+    return results, checked
 
 
 def campaign(folder, model, seed, faults, steps):
