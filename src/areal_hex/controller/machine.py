@@ -127,6 +127,8 @@ class Controller:
                 return self.give_up_on(role, "its connection has closed")
             case m.Pulse(parts):
                 return self._rollouts.reported(parts)
+            case m.Synced(verified=False) if not self._job.generation.interruptible:
+                pass  # checking those weights may bring newer ones, under running responses
             case m.Synced(version):
                 self._router.replicas[role].version = version
                 if self._evaluation and message.verified:
@@ -353,7 +355,7 @@ class Controller:
         if name not in self._untold or replica.pinned:
             return
         busy = replica.running or (self._job.environment and self._rollouts.grades_for(name))
-        # One that read version 0 by itself only has to check it.
+        # One that has this version already, and is to evaluate it, swaps nothing.
         if self._job.generation.interruptible or not busy or replica.version == self.version:
             self._untold.remove(name)
             self._send(name, m.Sync(self.version))
