@@ -4,6 +4,7 @@ The sockets, the files, the node agents and the verdict on log-probabilities are
 checks see nothing of the controller but what passes through those.
 """
 
+import contextlib
 import types
 from collections import Counter, deque
 from types import SimpleNamespace
@@ -233,6 +234,9 @@ class Round:
         assert self.world.saved.weights == done, "an orderly end lost a step"
 
     # The history
+
+    def ending_if_disk_is_full(self):
+        return contextlib.nullcontext()
 
     def check(self):
         pass
