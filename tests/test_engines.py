@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -77,7 +78,12 @@ def test_responses_survive_new_weights_with_true_logprobs(
         monkeypatch.setenv("SGLANG_TEST_RETRACT", "1")
         monkeypatch.setenv("SGLANG_TEST_RETRACT_INTERVAL", "25")
     python = request.getfixturevalue("sglang_python") if engine == "sglang" else sys.executable
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))  # without listening, so a call that obeys it is refused
+        for name in ("http_proxy", "HTTP_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
         checks = subprocess.Popen(
             [python, Path(__file__).with_name("engine_checks.py"), run.path, device, weights],
             env=os.environ | {"TMPDIR": scratch, "OMP_NUM_THREADS": "1"},
