@@ -13,6 +13,7 @@ import zmq
 from listeners import is_private, paths_of, ports_of, shows
 from support import cli, local_cluster, processes_of, read_lines, wait_for_steps, write_job
 
+from areal_hex.spec.errors import RunError
 from areal_hex.spec.run import Attempt, read_record
 from areal_hex.wire import addresses
 from areal_hex.wire.messages import Hello
@@ -91,8 +92,8 @@ def test_a_run_lets_no_stranger_in_and_shows_no_key(tmp_path, tiny_model):
         assert all(process.is_running() for process in processes)
 
         key_file = attempt.path / "keys.json"
-        for file in (key_file, attempt.round_folder / "trainer.store"):
-            assert stat.S_IMODE(file.stat().st_mode) == 0o600
+        assert stat.S_IMODE(key_file.stat().st_mode) == 0o600
+        assert stat.S_IMODE((attempt.round_folder / "trainer.store").stat().st_mode) == 0o700
         secrets = [keys.hub_secret, keys.role_secret]
         secrets += [encoded.strip(b'"') for encoded in map(msgspec.json.encode, secrets)]
         for secret in secrets:
@@ -109,6 +110,20 @@ def test_a_run_lets_no_stranger_in_and_shows_no_key(tmp_path, tiny_model):
     assert sum(log.read_text().count("refused weights") for log in run.glob("logs/*.log")) == (
         len(ours) - 2
     )
+
+
+def test_the_ranks_store_answers_what_nccl_asks_of_it(tmp_path):
+    import torch.distributed as dist
+
+    from areal_hex.trainer.store import FolderStore
+
+    stores = [FolderStore(tmp_path / "store", 0.05) for _ in range(2)]
+    first, second = (dist.PrefixStore("group", store).clone() for store in stores)
+    assert not second.check(["id"])
+    with pytest.raises(RunError, match="no trainer rank wrote group/id"):
+        second.get("id")
+    first.set("id", b"\0\xff")
+    assert second.check(["id"]) and second.multi_get(["id"]) == [b"\0\xff"]
 
 
 def test_silent_strangers_cannot_crowd_a_weight_server(tmp_path, monkeypatch):

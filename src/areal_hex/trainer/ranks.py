@@ -1,5 +1,6 @@
 """The trainer's ranks meet, and all hear what the controller tells the first."""
 
+import functools
 import os
 import time
 from datetime import timedelta
@@ -8,20 +9,13 @@ import torch
 import torch.distributed as dist
 
 from areal_hex.spec.errors import RunError
-from areal_hex.wire import addresses
-from areal_hex.wire.messages import CONTROLLER, TRAINER, Message
+from areal_hex.trainer.store import FolderStore
+from areal_hex.wire.messages import TRAINER, Message
 from areal_hex.wire.process import Context
 from areal_hex.wire.sockets import decode, encode
 
-
-def _open_store(context: Context) -> dist.Store:
-    """A file, since torch's TCP store lets anyone read and write."""
-    context.attempt.round_folder.mkdir(parents=True, exist_ok=True)
-    path = context.attempt.round_folder / "trainer.store"
-    path.touch(0o600)
-    store = dist.FileStore(str(path))
-    store.set_timeout(timedelta(seconds=context.stall_seconds))
-    return store
+# Cached, since torch holds only the C++ half of a store.
+_open_store = functools.cache(FolderStore)
 
 
 def join_ranks(context: Context, device: torch.device) -> None:
@@ -29,9 +23,9 @@ def join_ranks(context: Context, device: torch.device) -> None:
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # a status port
     if len({name.rpartition("/")[0] for name in devices}) == 1:  # all on one node
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    store = _open_store(context)
+    store = _open_store(context.attempt.round_folder / "trainer.store", context.stall_seconds)
     store.set(f"arrived/{rank}", "")
-    # Ranks in another pool may still be queueing, for far longer than any collective should wait.
+    # A rank may take far longer to start than any collective should wait.
     seconds = context.job.timeouts.start_seconds
     deadline = time.monotonic() + seconds
     while not store.check([f"arrived/{other}" for other in range(len(devices))]):
@@ -54,8 +48,6 @@ def join_ranks(context: Context, device: torch.device) -> None:
 class SharedLink:
     def __init__(self, context: Context, everyone: dist.ProcessGroup) -> None:
         self._everyone = everyone
-        # The controller may still be queueing, for far longer than a broadcast should wait.
-        addresses.find(context.attempt, CONTROLLER, context.start_seconds)
         self._link = None if context.index else context.link(TRAINER)
 
     def send(self, message: Message) -> None:
