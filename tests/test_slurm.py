@@ -178,16 +178,16 @@ def occupied(partition, nodes, tmp_path):
 
 def test_a_pool_that_never_starts_ends_the_run_and_stop_clears_the_queue(tmp_path, tiny_model, run):
     placement = {"stages": ["h20"], "dp": 1, "tp": 1, "generator_pools": ["h800"]}
-    limits = {"timeouts": {"start_seconds": 5}, "max_restarts": 0}
+    limits = {"timeouts": {"queue_seconds": 5}}
     job = write_job(tmp_path, tiny_model("llama"), placement=placement, **limits)
     with occupied("h800", 2, tmp_path) as blocker:
         status = cli_json(
             "launch", job, "--cluster", two_pools(tmp_path), "--run-dir", run, "--wait", expect=1
         )
-        assert "5 s (timeouts.start_seconds)" in status["cause"]
+        assert "(generator-h800.0) did not start within 5 s" in status["cause"]
         assert ask("squeue", "-h", "-o", "%i").split() == [blocker]
 
-        cli("resume", run, "--set", "timeouts.start_seconds=300")
+        cli("resume", run, "--set", "timeouts.queue_seconds=300")
         status = cli_json("status", run)
         assert status["state"] == "pending"
         assert {role["state"] for role in status["roles"] if role["role"] == "generator"} == {
@@ -204,7 +204,10 @@ def test_the_services_wait_in_the_queue_until_a_gpu_job_starts(tmp_path, tiny_mo
     with occupied("h800", 2, tmp_path):
         cli("launch", job, "--cluster", cluster, "--run-dir", run)
         wait_until(lambda: cli_json("status", run)["roles"][-1]["reason"] == "Dependency", 30)
-        assert cli_json("stop", run)["state"] == "stopped"
+        kept = run / "attempts/1/environment.json"
+        assert kept.stat().st_mode & 0o777 == 0o600
+        ask("scancel", *reversed([role["job_id"] for role in cli_json("status", run)["roles"]]))
+        wait_until(lambda: cli_json("status", run)["state"] == "stopped" and not kept.exists(), 30)
 
 
 def test_a_gpu_pool_without_a_gpu_fails_and_never_uses_the_cpu(tmp_path, tiny_model, run):

@@ -99,6 +99,7 @@ class Trial:
         """Waits for two new steps in that round."""
         ready = self.attempt.path / f"rounds/{round_number}/reward.ready"
         wait_until(lambda: ready.exists() or self.attempt.outcome())
+        wait_until(lambda: "trainer-0" in pids_of(self.run) or self.attempt.outcome())
         wait_for_steps(self.run, len(self.attempt.run.steps()) + 2)
         assert self.attempt.latest().round == round_number
 

@@ -23,17 +23,16 @@ from areal_hex.spec.records import (
     StepRecord,
     Timing,
 )
-from areal_hex.spec.run import Attempt, read_ledger, write_record
+from areal_hex.spec.run import Attempt, listed, read_ledger, write_record
 
 MOST_FAILED_SAVES = 3  # in a row
-SAVED_BYTES = 12  # a parameter
 DELETING_SECONDS = 30
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def _whole_lines(path: Path, most_bytes: int | None = None) -> bytes:
-    written = path.read_bytes()[:most_bytes] if path.exists() else b""
+    written = path.read_bytes()[:most_bytes] if listed(path.parent, path.name) else b""
     return written[: written.rfind(b"\n") + 1]
 
 
@@ -151,7 +150,7 @@ class History:
     def _lack_of_room(self) -> str:
         """Filling the disk would break the logs and the node agents' records, and others' work."""
         plan, making_room = self._run.plan, self._deleting and not self._deleting.done()
-        needed = SAVED_BYTES * plan.shape.parameters * (1 + plan.job.algorithm.critic)
+        needed = plan.checkpoint_gb * 1e9
         if making_room or (free := shutil.disk_usage(self._run.path).free) >= needed:
             return ""
         return f"the disk is full: it takes {needed / 1e6:,.1f} MB, and {free / 1e6:,.1f} are free"

@@ -14,18 +14,16 @@ from areal_hex.spec.cases import PROGRAM_MB
 from areal_hex.spec.cluster import Cluster, Node, Role, Slurm
 from areal_hex.spec.job import BYTES_PER_VALUE, Job
 from areal_hex.spec.machine import cores
-from areal_hex.spec.plan import Plan, node_of
+from areal_hex.spec.plan import CHECKPOINT_BYTES, Plan, node_of
 from areal_hex.spec.records import Allocation, Process
 from areal_hex.spec.reward import BUILT_IN
 from areal_hex.spec.run import RunFolder
 from areal_hex.wire.messages import CONTROLLER, REWARD, generator_name
 
 MOST_GENERATOR_JOBS = 16  # in a pool; past that, a job takes several nodes
-SAVING_GB_PER_S = 0.5  # of a busy shared file system
 REPLANNER_GB = 1
 PROCESS_GB = 6
 REWARD_WORKER_GB = 0.5
-CHECKPOINT_BYTES = 12  # a parameter: ranks share out a snapshot while it is written
 CHECKPOINT_FILE_GB = 2
 BATCH_BYTES_PER_TOKEN = 24  # a token and its log-probability, as received and as decoded
 PACK_BYTES_PER_TOKEN = 64  # a trainer rank holds its replica's packs on the host
@@ -43,11 +41,6 @@ def slurm_of(cluster: Cluster, allocation: Allocation) -> Slurm:
     if allocation.pool:
         return cluster.pools[allocation.pool].slurm
     return cluster.services.slurm or Slurm()
-
-
-def saving_seconds(plan: Plan) -> float:
-    state_gb = plan.shape.parameters * (1 + plan.job.algorithm.critic) * CHECKPOINT_BYTES / 1e9
-    return state_gb / SAVING_GB_PER_S
 
 
 def _python(plan: Plan, role: Role, slurm: Slurm, run: RunFolder) -> list[str]:
@@ -83,6 +76,7 @@ def _gpu_processes(plan: Plan) -> list[_Wanted]:
         parameters = sum(map(math.prod, plan.shape.tensors(layers).values()))
         critic = parameters - math.prod(plan.shape.tensors(layers).get(HEAD, (0,)))
         state_gb = (parameters + critic * plan.job.algorithm.critic) * CHECKPOINT_BYTES / 1e9
+        # Ranks share out a snapshot while it is written.
         saving_gb = min(state_gb / len(stage.devices) + file_gb, state_gb)
         # A stage's first rank serves its weights, and finds changes against the version before.
         served_gb = parameters * value_gb * (2 + changes if changes else 1)

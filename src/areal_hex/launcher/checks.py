@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from areal_hex.launcher.allocations import saving_seconds, slurm_of
+from areal_hex.launcher.allocations import slurm_of
 from areal_hex.launcher.slurm import time_limit_seconds
 from areal_hex.rewards.grader import setup_of
 from areal_hex.rewards.loaded import MATHS_PARSER
@@ -46,7 +46,7 @@ def time_warning(plan: Plan) -> str | None:
     asked |= {"services": cluster.services.slurm} if cluster.services.slurm else {}
     # To SLURM, a limit of 0 is none.
     seconds, key = min((time_limit_seconds(s.time or "") or math.inf, k) for k, s in asked.items())
-    run_seconds, lead = plan.job.steps * step_seconds, 2 * (step_seconds + saving_seconds(plan))
+    run_seconds, lead = plan.job.steps * step_seconds, 2 * (step_seconds + plan.saving_seconds)
     if cluster.launcher != "slurm" or run_seconds <= seconds or seconds >= LEADS_IN_A_LIMIT * lead:
         return None
     return (

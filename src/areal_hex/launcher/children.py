@@ -70,6 +70,10 @@ class Child:
     def pid(self) -> int | None:
         return next(iter(self._heard()), None)
 
+    @property
+    def exited(self) -> bool:
+        return len(self._heard()) > 1 or self.guard.poll() is not None
+
     def stopped_seconds(self) -> float:
         with contextlib.suppress(psutil.Error):
             if (pid := self.pid) and psutil.Process(pid).status() == psutil.STATUS_STOPPED:

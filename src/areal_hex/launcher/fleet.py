@@ -1,29 +1,29 @@
 """An attempt's SLURM jobs: those that `launch.json` wants, against those that SLURM has."""
 
-import contextlib
 import math
 import time
 
 from msgspec.structs import replace
 
 from areal_hex.launcher import rounds, sbatch, slurm
-from areal_hex.launcher.liveness import ending_of, is_live
+from areal_hex.launcher.liveness import Pulse, ending_of, is_live, queued_too_long
 from areal_hex.spec.job import Job
 from areal_hex.spec.records import Allocation, Launch, NodeRecord, Outcome
 from areal_hex.spec.run import Attempt, write_record
 
 ASKING_SECONDS = 30
 LEAVING_SECONDS = 60  # before its limit, a job that has nothing to save is requeued
-POLITE_SECONDS = 20
 NO_FAULT = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "TIMEOUT", "COMPLETED")
 
 
 class Fleet:
     """A local run's one allocation has no job id, and is always there."""
 
-    def __init__(self, attempt: Attempt, settings: Job, own_job_id: str | None) -> None:
+    def __init__(
+        self, attempt: Attempt, settings: Job, own_job_id: str | None, pulse: Pulse
+    ) -> None:
         self._attempt, self._settings, self._own = attempt, settings, own_job_id
-        self._timeouts = settings.timeouts
+        self._timeouts, self._pulse, self._answers = settings.timeouts, pulse, True
         self._states: dict[str, slurm.JobState] = {}
         self._agents: dict[str | None, list[NodeRecord]] = {}
         self._silent_since: dict[str | None, float] = {}
@@ -33,27 +33,43 @@ class Fleet:
 
     def survey(
         self, attempt: Attempt, launch: Launch, ended: Outcome | None, stopping_seconds: float
-    ) -> None:
-        """Asks SLURM at once when something has changed, and then less and less often."""
+    ) -> bool:
+        """Asks SLURM at once after a change, and then ever less often. False if nothing is sure."""
         self._stopping_seconds = stopping_seconds
         self._agents = {job.job_id: [] for job in launch.allocations}
         for node in attempt.latest_nodes(launch.allocations):
             if is_live(node, self._timeouts.silence_seconds):
                 self._agents[node.job_id].append(node)
+        if self._own and not self._pulse.steady:
+            return False
         news = ended, {k: [(n.restarts, n.warned) for n in v] for k, v in self._agents.items()}
         if news != self._news:
             self._news, self._interval = news, 0
         if self._own and time.time() - self._asked >= self._interval:
             self._interval = min(2 * self._interval + 1, ASKING_SECONDS)
-            try:
-                self._states = slurm.states(launch.allocations)
-            except slurm.SlurmError:  # which is no reason to disturb a run
-                self._states = {k: state for k, state in self._states.items() if state.running}
+            self._ask(launch)
             self._asked = time.time()
         if not self._queued_generators(launch):
             self._generated = time.time()
         if attempt.marked(rounds.BEGUN):
             self._end_round_if_due(attempt, launch)
+        return True
+
+    def _ask(self, launch: Launch) -> None:
+        try:
+            self._states, self._answers = slurm.states(launch.allocations), True
+        except slurm.SlurmError as error:  # which is no reason to disturb a run
+            if self._answers:
+                text = f"No job can be requeued while SLURM cannot be asked: {error}"
+                self._attempt.run.add_event("slurm", text)
+            told = {
+                job_id: slurm.JobState("RUNNING", "", node.started, node.deadline, node.restarts)
+                for job_id, nodes in self._agents.items()
+                for node in nodes
+                if job_id and node.deadline
+            }
+            self._states = told | {k: state for k, state in self._states.items() if state.running}
+            self._answers = False
 
     def _end_round_if_due(self, attempt: Attempt, launch: Launch) -> None:
         # Well before the controller would end the run for want of a generator.
@@ -99,12 +115,9 @@ class Fleet:
         return f"{job.label} is near its time limit" if self._near_limit(job) else None
 
     def _queued_generators(self, launch: Launch) -> list[Allocation]:
-        """All of them or none. A pool that has never started is not worth days of waiting."""
+        """All of them or none."""
         jobs = [job for job in launch.allocations if job.holds("generator")]
-        if not self._own or any(map(self.is_held, jobs)):
-            return []
-        metrics = self._attempt.run.metrics_file
-        return jobs if metrics.exists() and metrics.stat().st_size else []
+        return jobs if self._own and not any(map(self.is_held, jobs)) else []
 
     def missing(self, launch: Launch) -> list[Allocation]:
         """What a round must wait for: every essential job, and then any one generator's."""
@@ -124,9 +137,8 @@ class Fleet:
         before = Attempt(attempt.path, attempt.round - 1).round_outcome()
         since = math.inf if begun else before.time if before else launch.time
         missing = [] if begun else self.missing(launch)
-        if missing and time.time() - since > (most := self._timeouts.queue_seconds):
-            cause = f"{missing[0].label} did not start within {most:g} s (timeouts.queue_seconds)"
-            attempt.end("failed", cause)
+        if missing and (late := queued_too_long(missing[0], since, self._timeouts.queue_seconds)):
+            attempt.end(late.state, late.cause)
         launch.submitting, lost = False, attempt.given_up()
         # Our own job comes last, since SLURM ends us with it.
         for job in sorted(launch.allocations, key=lambda job: job.job_id == self._own):
@@ -145,24 +157,24 @@ class Fleet:
         if not (state := self._state(job)):
             return
         run, timeouts, now = self._attempt.run, self._timeouts, time.time()
-        if state.restarts > job.restarts and not state.ended:
-            job.restarts = state.restarts
+        waited = max(state.start - state.eligible, 0) if state.running else job.queued_seconds
+        requeued = state.restarts > job.restarts and not state.ended
+        if requeued or waited != job.queued_seconds:
+            job.restarts, job.queued_seconds = state.restarts, waited
             write_record(self._attempt.launch_file, launch)
+        if requeued:
             run.add_event("requeue", f"{job.label} was requeued")
         if self._present(job) or not state.running:
             self._silent_since.pop(job.job_id, None)
         queued = [other for other in missing if other is not job and not self.is_held(other)]
-        patience = timeouts.start_seconds if job.holds("trainer") else timeouts.idle_seconds
-        if not job.holds("trainer") and any(
-            o.submitted > max(since, job.submitted) for o in queued
-        ):
-            # It gave way to us. Waiting longer each time, we cannot miss each other for ever.
-            patience = max(patience, state.start - since)
 
         if state.ended and (ending := ending_of(job, state)).state == "stopped":
             self._give_up(job, ending)
         elif state.ended:
             self._submit_again(launch, job, ending, fault=state.state not in NO_FAULT)
+        elif state.stuck:
+            cause = f"{job.label} could not start: {state.reason}"
+            self._submit_again(launch, job, Outcome("failed", now, cause, job.log_name), True)
         elif not state.running:
             return
         elif not self._present(job):
@@ -173,15 +185,44 @@ class Fleet:
                 cause = f"{job.label} runs, but has had no agent for {most:g} s"
                 self._submit_again(launch, job, Outcome("failed", now, cause, job.log_name), True)
         elif (reason := self._warning(job)) and not (begun and job.essential):
-            try:
-                slurm.ask("scontrol", "requeue", job.job_id or "")
-                self._states.pop(job.job_id or "")
-                self._agents[job.job_id] = []
-            except slurm.SlurmError:  # the site forbids it
-                self._submit_again(launch, job, Outcome("stopped", now, reason))
-        elif job.pool and queued and now - max(since, state.start) > patience:
-            cause = f"{job.label} gave way, as {queued[0].label} is in the queue"
-            self._submit_again(launch, job, Outcome("stopped", now, cause), after=queued)
+            self._requeue(launch, job, reason)
+        elif job.pool and queued:
+            self._give_way(launch, job, state, now - max(since, state.start), queued)
+
+    def _requeue(self, launch: Launch, job: Allocation, reason: str) -> None:
+        if time.time() < self._retry_at:
+            return
+        try:
+            slurm.ask("scontrol", "requeue", job.job_id or "")
+            self._states.pop(job.job_id or "")
+            self._agents[job.job_id] = []
+        except slurm.SlurmError:  # the site forbids it
+            self._submit_again(launch, job, Outcome("stopped", time.time(), reason))
+
+    def _give_way(
+        self,
+        launch: Launch,
+        job: Allocation,
+        state: slurm.JobState,
+        idle_seconds: float,
+        queued: list[Allocation],
+    ) -> None:
+        """Each job is expected to queue for as long as it last did."""
+        cause = f"{job.label} gave way, as {queued[0].label} is in the queue"
+        states = [(other, self._state(other)) for other in queued]
+        arrivals = [
+            s.eligible + other.queued_seconds if s and s.eligible < math.inf else 0
+            for other, s in states
+        ]
+        timeouts, wait = self._timeouts, job.queued_seconds
+        patience = timeouts.start_seconds if job.holds("trainer") else timeouts.idle_seconds
+        # Behind the others, its wait would come on top of theirs. Beside them, the two overlap.
+        too_late = (max if queued[0].essential else min)(arrivals) > state.end
+        slow = wait > (state.end - state.start) / 4
+        if slow and too_late:
+            self._requeue(launch, job, cause)
+        elif not slow and idle_seconds > max(patience, wait):
+            self._submit_again(launch, job, Outcome("stopped", time.time(), cause), after=queued)
 
     def _submit_again(
         self,
@@ -210,11 +251,15 @@ class Fleet:
             self._retry_at = time.time() + ASKING_SECONDS
             if self._present(job):  # it is better than none
                 return
-            cause = f"{job.name} could not be submitted: {error}"
-            new.faults.append(Outcome("failed", time.time(), cause))
-        if why:
-            then = f"Job {new.job_id} takes its place" if new.job_id else new.faults[-1].cause
-            run.add_event("resubmit", f"{why.cause}. {then}")
+            refusal = f"{job.name} could not be submitted: {error}"
+            if not job.job_id:
+                if time.time() - job.submitted > self._timeouts.start_seconds:
+                    self._give_up(job, Outcome("failed", time.time(), refusal))
+                return
+            new.submitted, then = time.time(), f"{refusal}. It is tried again"
+        else:
+            then = f"Job {new.job_id} takes the place"
+        run.add_event("resubmit", f"{why.cause if why else job.name + ' is accepted'}. {then}")
         self._retire(launch, job, new)
 
     def _give_up(self, job: Allocation, why: Outcome) -> None:
@@ -226,22 +271,3 @@ class Fleet:
     def _retire(self, launch: Launch, job: Allocation, successor: Allocation | None = None) -> None:
         wanted = (successor if one is job else one for one in launch.allocations)
         sbatch.want(self._attempt, launch, [one for one in wanted if one])
-
-    def release(self) -> None:
-        """Once the attempt has ended. Agents that live end their jobs themselves."""
-        attempt, deadline = self._attempt, time.monotonic() + POLITE_SECONDS
-        launch = attempt.launch()
-        if not launch or not self._own:
-            return
-        others = [job for job in launch.allocations if job.job_id != self._own]
-        with contextlib.suppress(slurm.SlurmError):
-            slurm.cancel([*others, *launch.retired], only_pending=True)
-        while time.monotonic() < deadline and any(
-            is_live(node, self._timeouts.silence_seconds) for node in attempt.latest_nodes(others)
-        ):
-            time.sleep(0.2)
-        done = {node.job_id for node in attempt.latest_nodes(others) if node.ended}
-        done -= {node.job_id for node in attempt.latest_nodes(others) if not node.ended}
-        with contextlib.suppress(slurm.SlurmError):
-            slurm.cancel([job for job in others if job.job_id not in done])
-        attempt.environment_file.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ attempt: the one beside the controller, or while that is away, the next that liv
 """
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -18,13 +19,14 @@ from msgspec.structs import replace
 
 from areal_hex.launcher import rounds
 from areal_hex.launcher.children import WARNINGS, Child, Children, kill
-from areal_hex.launcher.liveness import HEARTBEAT_SECONDS, is_live
+from areal_hex.launcher.liveness import Pulse, cancel_jobs, is_live
 from areal_hex.launcher.supervisor import Supervisor
 from areal_hex.spec.records import Allocation, Launch, NodeRecord
 from areal_hex.spec.run import Attempt
 from areal_hex.wire.messages import CONTROLLER
 
-POLL_SECONDS = {"local": 0.2, "slurm": 0.5}
+POLL_SECONDS = 0.2
+SHARED_POLL_SECONDS = 2  # between looks at a run folder that many nodes read
 
 
 class Agent:
@@ -32,6 +34,7 @@ class Agent:
         self._attempt, self._record, self._parent = attempt.latest(), record, parent
         self._plan = attempt.run.plan
         self._silence = self._plan.job.timeouts.silence_seconds
+        self._pulse = Pulse(self._silence)
         self._supervisor: Supervisor | None = None
         self._replanner: Child | None = None
         self._replanned = time.monotonic()
@@ -51,8 +54,9 @@ class Agent:
                 self._watch()
             finally:
                 self._end_children()
-        if self._attempt.outcome() and (self._supervisor or self._elected(self._launch())):
-            (self._supervisor or Supervisor(self._attempt, self._record.job_id)).finish()
+        own, launch = self._record, self._launch()
+        if own.job_id and self._attempt.outcome() and (own.supervises or self._elected(launch)):
+            cancel_jobs(self._attempt, launch, but=own.job_id)
         self._report(ended=True, seen=time.time())
 
     def _report(self, **changes: object) -> None:
@@ -64,9 +68,10 @@ class Agent:
     def _beat(self) -> None:
         """In a thread, since the supervisor may wait long for SLURM."""
         while True:
-            time.sleep(min(HEARTBEAT_SECONDS, self._silence / 4))
+            time.sleep(self._pulse.seconds)
             with contextlib.suppress(OSError):
                 self._report(seen=time.time())
+                self._pulse.beat()
 
     def _launch(self) -> Launch:
         launch = self._attempt.launch()
@@ -74,16 +79,28 @@ class Agent:
         return launch
 
     def _watch(self) -> None:
-        worked = time.monotonic()
+        failing_since = math.inf
         while True:
             try:
                 if not self._tick():
                     return
-                worked = time.monotonic()
+                failing_since = math.inf
             except OSError:  # a shared file system's errors often pass
-                if time.monotonic() - worked > self._silence:
+                failing_since = min(failing_since, time.monotonic())
+                if time.monotonic() - failing_since > self._silence:
                     raise
-            time.sleep(POLL_SECONDS[self._plan.cluster.launcher])
+            self._rest()
+
+    def _rest(self) -> None:
+        """A signal or a death is seen at once, since the first to report a cause is believed."""
+        until = time.monotonic() + min(SHARED_POLL_SECONDS, self._silence / 10)
+        time.sleep(POLL_SECONDS)
+        while self._record.job_id and time.monotonic() < until:
+            running = self._children.running.items()
+            news = (child.exited or child.pid != self._record.pids.get(n) for n, child in running)
+            if self._signals or any(news):
+                return
+            time.sleep(POLL_SECONDS)
 
     def _tick(self) -> bool:
         """False once this agent has nothing more to do."""
@@ -107,7 +124,7 @@ class Agent:
         elif self._supervisor:
             self._supervisor.tick(self._attempt)
         else:
-            self._supervisor = Supervisor(self._attempt, own.job_id)
+            self._supervisor = Supervisor(self._attempt, own.job_id, self._pulse)
         return True
 
     def _run_round(self, job: Allocation) -> None:
@@ -161,6 +178,8 @@ class Agent:
             if not node.node and is_live(node, self._silence)
         )
         first = next(live, own)
+        if not self._pulse.steady:
+            return False
         self._report(supervises=(first.job_id, first.restarts) == (own.job_id, own.restarts))
         return self._record.supervises and not any(node.supervises for node in live)
 
@@ -176,6 +195,7 @@ def run_node(attempt_path: str, job: Allocation) -> None:
     if job.node_names:  # SLURM numbers a job's nodes in its own order, not in ours
         node = job.node_names.index(os.environ["SLURMD_NODENAME"])
     record = _record(job, node, int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+    record.deadline = float(os.environ.get("SLURM_JOB_END_TIME", 0)) or None
     attempt = Attempt(Path(attempt_path))
     launch = attempt.launch()
     assert launch

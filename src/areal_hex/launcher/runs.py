@@ -1,6 +1,5 @@
 """A run's life: launch, resume, stop, and the release of what it held."""
 
-import contextlib
 import os
 import shutil
 import tempfile
@@ -8,9 +7,9 @@ import time
 from pathlib import Path
 
 from areal_hex.data.checking import Tell
-from areal_hex.launcher import checks, resuming, sbatch, slurm, submit
+from areal_hex.launcher import checks, resuming, sbatch, submit
 from areal_hex.launcher.allocations import allocate
-from areal_hex.launcher.liveness import job_states, owner_lives, record_deaths
+from areal_hex.launcher.liveness import cancel_jobs, job_states, owner_lives, record_deaths
 from areal_hex.launcher.prepare import add_weights, check_data, prepare
 from areal_hex.launcher.spending import spent_usd
 from areal_hex.spec.errors import InputError
@@ -21,7 +20,6 @@ from areal_hex.wire import addresses
 from areal_hex.wire.messages import CONTROLLER
 
 DRY_RUN_MARK = ".dry-run"
-POLITE_SECONDS = 20
 RELEASE_SECONDS = 120
 
 
@@ -149,12 +147,8 @@ def release(attempt: Attempt) -> bool:
                 return True
             time.sleep(0.05)
             continue
-        launched = attempt.launch() or launched
+        cancel_jobs(attempt, launched := attempt.launch() or launched)
         if all(state.gone for state in job_states(launched).values()):
-            attempt.environment_file.unlink(missing_ok=True)
             return True
-        with contextlib.suppress(slurm.SlurmError):
-            jobs = [*launched.allocations, *launched.retired]
-            slurm.cancel(jobs, only_pending=waited < POLITE_SECONDS)
         time.sleep(1 + waited / 10)
     return False

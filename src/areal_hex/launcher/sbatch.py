@@ -108,7 +108,7 @@ def submit(attempt: Attempt, job: Allocation, dependency: str = "") -> None:
             submitted = executor.submit(pkgutil.resolve_name(TASK), str(attempt.path), job)
     except FailedJobError as error:
         raise slurm.SlurmError(" ".join(str(error).split()) or "sbatch did not answer") from None
-    job.job_id, job.submitted = submitted.job_id, time.time()
+    job.job_id, job.user, job.submitted = submitted.job_id, os.getuid(), time.time()
 
 
 def want(attempt: Attempt, launch: Launch, jobs: list[Allocation]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,11 +28,18 @@ class JobState(NamedTuple):
     start: float = math.inf
     end: float = math.inf
     restarts: int = 0
+    eligible: float = math.inf  # since when it has waited for nothing but its turn
     leaving: bool = False  # its processes are still being ended
 
     @property
     def running(self) -> bool:
         return self.state == "RUNNING"
+
+    @property
+    def stuck(self) -> bool:
+        """SLURM holds it after a failed start, until somebody steps in."""
+        pattern = r"failed.requeued.held|JobHoldMaxRequeue"
+        return self.state == "PENDING" and bool(re.search(pattern, self.reason))
 
     @property
     def ended(self) -> bool:
@@ -84,19 +92,22 @@ def _our_rows(jobs: Sequence[Allocation], *command: str) -> dict[str, list[list[
 
 
 def _queued(jobs: Sequence[Allocation]) -> dict[str, JobState]:
-    columns = "--Format=JobID:|,Name:|,State:|,StartTime:|,EndTime:|,RestartCnt:|,Reason:|"
+    # With a user, SLURM need not send every job of the cluster.
+    owner = {f"--user={job.user}" for job in jobs if job.user is not None}
+    names = "JobID Name State RestartCnt Reason StartTime EndTime EligibleTime"
+    columns = "--Format=" + ",".join(f"{name}:|" for name in names.split())
     try:
-        rows = _our_rows(jobs, "squeue", "--noheader", "--states=all", columns)
+        rows = _our_rows(jobs, "squeue", *owner, "--noheader", "--states=all", columns)
     except SlurmError as error:
         if "Invalid job id" not in str(error):  # its answer for a single job that it has forgotten
             raise
         rows = {job.job_id: [] for job in jobs if job.job_id}
     found = dict.fromkeys(rows, JobState("GONE"))
     for job_id, lines in rows.items():
-        for state, start, end, restarts, reason, *_ in lines:
-            began, ends = (float(text) if text.isdigit() else math.inf for text in (start, end))
+        for state, restarts, reason, *rest in lines:
+            start, end, eligible = (float(t) if t.isdigit() else math.inf for t in rest[-4:-1])
             leaving = state == "COMPLETING"
-            found[job_id] = JobState(state, reason, began, ends, int(restarts), leaving)
+            found[job_id] = JobState(state, reason, start, end, int(restarts), eligible, leaving)
     return found
 
 

@@ -6,8 +6,8 @@ import time
 from itertools import pairwise
 
 from areal_hex.launcher import changes, rounds
-from areal_hex.launcher.allocations import saving_seconds
 from areal_hex.launcher.fleet import Fleet
+from areal_hex.launcher.liveness import Pulse
 from areal_hex.launcher.spending import spent_usd
 from areal_hex.spec.records import Launch, Outcome
 from areal_hex.spec.run import Attempt
@@ -20,10 +20,10 @@ RECENT_STEPS = 10
 
 
 class Supervisor:
-    def __init__(self, attempt: Attempt, own_job_id: str | None) -> None:
+    def __init__(self, attempt: Attempt, own_job_id: str | None, pulse: Pulse) -> None:
         self._run = attempt.run
         self._job = self._run.plan.job
-        self._fleet = Fleet(attempt, self._job, own_job_id)
+        self._fleet = Fleet(attempt, self._job, own_job_id, pulse)
         self._not_before = self._paced = self._stopping_seconds = 0.0
         self._accounted = (0.0, 0.0, 0.0)  # when, the dollars so far, and the price of an hour
 
@@ -34,7 +34,8 @@ class Supervisor:
             return
         self._measure_pace()
         ended, begun = attempt.round_outcome(), attempt.marked(rounds.BEGUN)
-        fleet.survey(attempt, launch, ended, self._stopping_seconds)
+        if not fleet.survey(attempt, launch, ended, self._stopping_seconds):
+            return
         self._keep_to_cap(attempt, launch)
         stop, lost = attempt.stop_request(), self._lost_for_good(attempt)
         if ended and fleet.still_running(attempt.round):
@@ -57,16 +58,13 @@ class Supervisor:
         if not begun and not fleet.missing(launch) and time.time() >= self._not_before:
             attempt.mark(rounds.BEGUN)
 
-    def finish(self) -> None:
-        self._fleet.release()
-
     def _measure_pace(self) -> None:
         """How long it may take to finish a step and write a checkpoint."""
         if time.time() - self._paced > PACE_SECONDS:
             plan, steps = self._run.plan, self._run.steps()[-RECENT_STEPS:]
             measured = statistics.median([b.time - a.time for a, b in pairwise(steps)] or [0])
             step_seconds = max(plan.predicted.step_seconds, measured)
-            self._paced, self._stopping_seconds = time.time(), step_seconds + saving_seconds(plan)
+            self._paced, self._stopping_seconds = time.time(), step_seconds + plan.saving_seconds
 
     def _keep_to_cap(self, attempt: Attempt, launch: Launch) -> None:
         if not (cap := self._job.max_usd) or attempt.stop_request() is not None:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from areal_hex.calibration.evidence import Evidence
-from areal_hex.costs.hardware import GB
 from areal_hex.planner.prediction import predict_again
 from areal_hex.planner.workload import Workload
 from areal_hex.replanning.options import best_plan, following, with_same_trainer
@@ -21,7 +20,6 @@ RETURNING = 3  # times the gain, for each time that the run has had such a plan
 PAYBACK = 1.5
 AS_FAST = 0.999
 SLIGHT_DELAY = 0.005  # the most time that a run without a target gives up for a lower price
-SAVING_BYTES_PER_S = 1 * GB  # a guess
 
 
 class Measured(NamedTuple):
@@ -79,7 +77,7 @@ def _priced(work: Workload, run: Measured, now: Plan, new: Plan) -> _Option:
         wait = generator + run.queue_seconds
         return _Option(new, wait * away / sum(g.tokens_per_s for g in now.generators), wait)
     trainer = [0, *(t.seconds for t in starts if t.role == TRAINER)][-1]
-    lost = max(trainer, generator) + 12 * old.shape.parameters / SAVING_BYTES_PER_S
+    lost = max(trainer, generator) + old.saving_seconds
     lost += run.queue_seconds * (set(new.trainer.devices) != set(old.trainer.devices))
     # The tokens under way are the next batch's, and those of the responses that are running.
     age = work.lengths.mean_position - work.lengths.prompt

@@ -1,5 +1,6 @@
 """Where a run stands, from its folder and from SLURM."""
 
+import contextlib
 import time
 from collections import Counter
 from pathlib import Path
@@ -109,6 +110,9 @@ def read_status(run: RunFolder) -> Status:
     if launch:
         states = {} if outcome else job_states(launch)
         death = None if outcome else unreported_death(attempt, launch, states)
+        if death and {state.state for state in states.values()} == {"CANCELLED"}:
+            with contextlib.suppress(OSError):  # no agent was there to remove it
+                attempt.environment_file.unlink()
         outcome = attempt.outcome() or death  # it may have ended in good order meanwhile
         roles = _roles(attempt, launch, outcome, states)
     steps, evaluations, events = run.steps(), run.evaluations(), run.events()

@@ -21,6 +21,8 @@ FORMAT = 1
 LOGIT_CHUNK_TOKENS = 1024
 CHANGES_PER_S = 2e8  # changed weights that a generator patches
 FASTEST_TCP_GB_PER_S = 5
+CHECKPOINT_BYTES = 12  # a parameter
+SAVING_GB_PER_S = 0.5  # of a busy shared file system
 FORESEEN_TOKENS = 256  # of a response, that SGLang keeps cache for as it admits one
 
 Device = Annotated[str, Field(pattern=r"^[^/]+/(0|[1-9]\d*)/(0|[1-9]\d*)$")]
@@ -151,6 +153,14 @@ class Plan(Section):
     @property
     def parts(self) -> list[Stage | Generator]:
         return [*self.trainer.stages, *self.generators]
+
+    @property
+    def checkpoint_gb(self) -> float:
+        return self.shape.parameters * (1 + self.job.algorithm.critic) * CHECKPOINT_BYTES / 1e9
+
+    @property
+    def saving_seconds(self) -> float:
+        return self.checkpoint_gb / SAVING_GB_PER_S
 
     @property
     def shares_device(self) -> bool:

@@ -171,8 +171,10 @@ class Allocation(Struct, kw_only=True):
     interface: str | None = None
     job_name: str = ""
     job_id: str | None = None
+    user: int | None = None
     submitted: float = 0
     released: float | None = None
+    queued_seconds: float = 0  # before its latest start, or that of the job before it
     restarts: int = 0  # as SLURM counts them
     faults: list[Outcome] = []  # of the jobs before it, in a row with no checkpoint made
 
@@ -235,6 +237,7 @@ class NodeRecord(Struct):
     job_id: str | None = None
     node: int = 0
     restarts: int = 0  # of its job
+    deadline: float | None = None  # its job's end, which SLURM 23.02 and later tell
     restarted: dict[str, int] = {}  # by process, within rounds
     round: int = 0  # whose processes it runs, if any
     warned: bool = False  # by a signal, that its job is about to end

@@ -1,6 +1,7 @@
 """The run folder. It holds only appended files and atomic renames, which NFS and Lustre keep."""
 
 import contextlib
+import fnmatch
 import os
 import time
 import uuid
@@ -51,9 +52,20 @@ def write_record(path: Path, record: Any, **options: Any) -> None:
     write_whole(path, msgspec.json.encode(record) + b"\n", **options)
 
 
+def listed(folder: Path, pattern: str = "[!.]*") -> list[Path]:
+    """Path's own `glob` and `exists` take a file system's errors for absence."""
+    try:
+        return [folder / name for name in sorted(fnmatch.filter(os.listdir(folder), pattern))]
+    except FileNotFoundError:
+        return []
+
+
 def _is_there(path: Path) -> bool:
     # Listing the folder makes an NFS client forget that it once found the file missing.
-    return path.parent.is_dir() and path.name in os.listdir(path.parent)
+    try:
+        return path.name in os.listdir(path.parent)
+    except FileNotFoundError:
+        return False
 
 
 def read_record(path: Path, kind: type[Record]) -> Record | None:
@@ -66,7 +78,7 @@ def read_record(path: Path, kind: type[Record]) -> Record | None:
 
 
 def _read_lines(path: Path, kind: Any) -> list[Any]:
-    written = path.read_bytes() if path.exists() else b""
+    written = path.read_bytes() if _is_there(path) else b""
     try:
         return msgspec.json.Decoder(kind).decode_lines(written.rpartition(b"\n")[0])
     except msgspec.DecodeError as error:
@@ -94,8 +106,8 @@ class Attempt:
 
     def latest(self) -> "Attempt":
         """This attempt, in its newest round."""
-        names = os.listdir(folder) if (folder := self.round_folder.parent).is_dir() else ()
-        return Attempt(self.path, max((int(name) for name in names if name.isdigit()), default=1))
+        folders = listed(self.round_folder.parent, "[0-9]*")
+        return Attempt(self.path, max((int(folder.name) for folder in folders), default=1))
 
     @property
     def run(self) -> "RunFolder":
@@ -108,22 +120,22 @@ class Attempt:
         name = f"{node.job_id or 'local'}.{node.node}.{node.restarts}.json"
         write_record(self.nodes_folder / name, node)
 
-    def _node(self, name: str) -> NodeRecord:
-        return msgspec.json.decode((self.nodes_folder / name).read_bytes(), type=NodeRecord)
+    def _read_nodes(self, names: Iterable[str]) -> Iterator[NodeRecord]:
+        for name in names:
+            with contextlib.suppress(msgspec.DecodeError):  # its node lost power as it wrote
+                yield msgspec.json.decode((self.nodes_folder / name).read_bytes(), type=NodeRecord)
 
     def nodes(self) -> list[NodeRecord]:
         """Every life of every agent, oldest first."""
-        lives = (self._node(file.name) for file in self.nodes_folder.glob("[!.]*.json"))
+        lives = self._read_nodes(file.name for file in listed(self.nodes_folder))
         return sorted(lives, key=lambda node: node.started)
 
     def latest_nodes(self, jobs: Iterable[Allocation]) -> Iterator[NodeRecord]:
         """The newest life of each agent of these jobs."""
         names = sorted(os.listdir(self.nodes_folder), key=lambda name: (len(name), name))
         newest = {name.rsplit(".", 2)[0]: name for name in names}
-        for job in jobs:
-            for number in range(len(job.nodes)):
-                if name := newest.get(f"{job.job_id or 'local'}.{number}"):
-                    yield self._node(name)
+        places = (f"{job.job_id or 'local'}.{n}" for job in jobs for n in range(len(job.nodes)))
+        return self._read_nodes(newest[place] for place in places if place in newest)
 
     def timings(self) -> list[Timing]:
         return _read_lines(self.timings_file, Timing)
@@ -136,6 +148,7 @@ class Attempt:
         if not self.outcome():  # on a full disk, trying would fail
             outcome = Outcome(state, time.time(), cause, process)
             write_record(self.path / "outcome.json", outcome, replace=False)
+        self.environment_file.unlink(missing_ok=True)
 
     def request_stop(self, reason: str = "") -> None:
         write_whole(self.path / "stop", reason.encode(), replace=False)
@@ -145,15 +158,15 @@ class Attempt:
 
     def request_pause(self, reason: str) -> None:
         """The controller then saves a checkpoint and ends this round."""
-        write_whole(self.round_folder / "pause", reason.encode(), replace=False)
+        self.mark("pause", reason)
 
     def pause_request(self) -> str | None:
-        return _read_note(self.round_folder / "pause")
+        return self.read_mark("pause")
 
     def end_round(self, state: Ending, cause: str, process: str | None = None) -> None:
         """`stopped` after a pause, and `failed` after a fault. Only the first call counts."""
         outcome = Outcome(state, time.time(), cause, process)
-        write_record(self.round_folder / "outcome.json", outcome, replace=False)
+        self.mark("outcome.json", msgspec.json.encode(outcome).decode())
 
     def round_outcome(self) -> Outcome | None:
         return read_record(self.round_folder / "outcome.json", Outcome)
@@ -176,7 +189,7 @@ class Attempt:
         self.run.add_event("given up", why.cause or "", why.process)
 
     def given_up(self) -> dict[str, Outcome]:
-        files = self.path.glob("[!.]*.lost")
+        files = listed(self.path, "[!.]*.lost")
         return {file.stem: why for file in files if (why := read_record(file, Outcome))}
 
     def dismiss(self, name: str, dismissal: Dismissal) -> None:
@@ -221,7 +234,7 @@ class RunFolder:
         return [*map(load_plan, self._earlier_plans()), load_plan(self.plan_file)]
 
     def _earlier_plans(self) -> list[Path]:
-        return sorted((self.path / "plans").glob("[0-9]*.json"), key=lambda file: int(file.stem))
+        return sorted(listed(self.path / "plans", "[0-9]*.json"), key=lambda file: int(file.stem))
 
     def replace_plan(self, plan: Plan) -> None:
         (folder := self.path / "plans").mkdir(exist_ok=True)
@@ -241,7 +254,7 @@ class RunFolder:
         return self.logs / f"{name}.log"
 
     def attempts(self) -> list[Attempt]:
-        folders = (self.path / "attempts").glob("[0-9]*")
+        folders = listed(self.path / "attempts", "[0-9]*")
         return [Attempt(folder) for folder in sorted(folders, key=lambda f: int(f.name))]
 
     def new_attempt(self, number: int) -> Attempt:
@@ -267,7 +280,7 @@ class RunFolder:
         write_record(folder / name, Event(time.time(), kind, text, process))
 
     def event_files(self) -> list[Path]:
-        return sorted((self.path / "events").glob("[!.]*.json"))
+        return listed(self.path / "events", "[!.]*.json")
 
     def events(self) -> list[Event]:
         return [msgspec.json.decode(file.read_bytes(), type=Event) for file in self.event_files()]
@@ -276,7 +289,7 @@ class RunFolder:
         return self.checkpoints / f"step-{version:08d}"
 
     def saved_checkpoints(self) -> list[Path]:
-        return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8))
+        return listed(self.checkpoints, "step-" + "[0-9]" * 8)
 
     def last_checkpoint(self) -> CheckpointInfo:
         """Where a new round starts. With nothing saved, that is the beginning."""
@@ -295,7 +308,7 @@ def read_ledger(checkpoint: Path) -> CheckpointInfo:
 
 def last_lines(log: Path, count: int) -> list[str]:
     """The end of a log, back to the start of its process's latest life at most."""
-    if not log.exists():
+    if not _is_there(log):
         return []
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - 200 * count, 0))
