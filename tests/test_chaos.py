@@ -18,15 +18,24 @@ from areal_hex.controller.evaluation import Evaluation
 from areal_hex.controller.ledger import Ledger
 from areal_hex.controller.rollouts import Rollouts
 from areal_hex.controller.watchdog import Watchdog
+from areal_hex.spec.job import Timeouts
 from areal_hex.spec.plan import load_plan
 from areal_hex.spec.records import LedgerState
+from areal_hex.wire.messages import Hello
 
 slow, long = pytest.mark.slow, pytest.mark.chaos
 
 
 def test_the_schedules_that_once_broke_a_rule():
-    for seed in (52, 287, 427, 439, 573, 2262):
+    for seed in (2, 427, 439, 700, 4730):
         schedules.play(seed)
+
+
+def test_a_life_between_two_ticks_restarts_the_wait_for_a_generator():
+    watchdog, missing = Watchdog(Timeouts(start_seconds=10)), {machine.ANY_GENERATOR}
+    watchdog.overdue(missing, (), {}, now=0)
+    watchdog.heard("generator-0", Hello("{}"))
+    assert not watchdog.overdue(missing, (), {}, now=11)
 
 
 @slow
