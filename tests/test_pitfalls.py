@@ -1,5 +1,6 @@
 """Faults known from other systems that no other test would notice."""
 
+import itertools
 import re
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ from support import ROOT
 
 from areal_hex.spec.job import Job
 from areal_hex.spec.plan import LOGIT_CHUNK_TOKENS
+from areal_hex.spec.run import Attempt
 
 
 def test_nothing_relies_on_file_locks_or_sqlite():
@@ -41,15 +43,16 @@ def test_logits_exist_for_one_chunk_of_tokens_at_a_time():
 
 
 @pytest.mark.slow
-def test_no_restart_replays_a_generators_random_numbers(monkeypatch):
-    from areal_hex.generator import __main__ as generator
+def test_no_restart_replays_a_generators_random_numbers(tmp_path):
+    from areal_hex.generator.__main__ import _next_seed
 
-    monkeypatch.setattr(generator, "claim_device", lambda *_: None)
-    monkeypatch.setattr(generator, "EmbeddedEngine", lambda *arguments: arguments[-1])
-    same = {"generator": SimpleNamespace(pool="", engine="embedded"), "job": Job(model="a/b")}
-    seeds = {
-        generator._build_engine(SimpleNamespace(run=None, index=index, life=life, **same))
-        for index in (0, 1)
-        for life in ("first", "second")
-    }
-    assert len(seeds) == 4
+    def seeds(run):
+        found = []
+        for attempt, round_number, index, _ in itertools.product((1, 2), (1, 2), (0, 1), "ab"):
+            place = Attempt(tmp_path / run / str(attempt), round_number)
+            place.round_folder.mkdir(parents=True, exist_ok=True)
+            context = SimpleNamespace(attempt=place, index=index, job=Job(model="a/b"))
+            found.append(_next_seed(context))
+        return found
+
+    assert (first := seeds("one")) == seeds("another") and len(set(first)) == 16

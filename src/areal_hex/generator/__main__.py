@@ -1,7 +1,7 @@
 """One generator replica: prompts in, responses out, and new weights at any moment."""
 
 import asyncio
-import zlib
+import itertools
 from collections.abc import Awaitable
 
 import numpy as np
@@ -15,11 +15,18 @@ from areal_hex.wire import messages as m
 from areal_hex.wire.process import Context, run_role
 
 
+def _next_seed(context: Context) -> int:
+    """The same in every run of a job, and never that of an earlier start."""
+    attempt, name = context.attempt, m.generator_name(context.index)
+    start = next(n for n in itertools.count() if not attempt.marked(f"{name}.start-{n}"))
+    attempt.mark(f"{name}.start-{start}")
+    entropy = [context.job.seed, context.index, int(attempt.path.name), attempt.round, start]
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+
 def _build_engine(context: Context) -> Engine:
-    replica = context.generator
+    replica, seed = context.generator, _next_seed(context)
     device = claim_device(context, replica.pool)
-    # With its life in the seed, no restart draws the numbers of the one before.
-    seed = zlib.crc32(f"{context.job.seed} {context.index} {context.life}".encode())
     if replica.engine == "embedded":
         return EmbeddedEngine(context.run, replica, device, seed)
     from areal_hex.generator.sglang_engine import SglangEngine  # its extra may not be installed
