@@ -30,7 +30,7 @@ from areal_hex.wire.messages import TRAINER, generator_name
 
 GROWTH, MOMENTS = 4, np.linspace(0, 1, 5)
 BATCH = Batch(prompts=64, responses_per_prompt=8, minibatches=4)
-START_SECONDS, QUEUE_SECONDS, SAVING_BYTES_PER_S = 120, 60, 1e9
+START_SECONDS, QUEUE_SECONDS = 120, 60
 CASES = ["7b/paper", "1.5b/university", "14b/cloud", *map(str, range(100, 103))]
 
 
@@ -98,8 +98,7 @@ def play(job, first, truth, replanning):
             plans.append(new)
             changes.append((len(steps), new.trainer != old.trainer, change.reason))
             if new.trainer != old.trainer:
-                saving = 12 * first.shape.parameters / SAVING_BYTES_PER_S
-                asked = began = now + saving + QUEUE_SECONDS + START_SECONDS
+                asked = began = now + old.saving_seconds + QUEUE_SECONDS + START_SECONDS
                 break
             change_generators(world, old, new)
     filled, *others = steps[job.max_staleness + 5 :]  # the earliest that a plan can change

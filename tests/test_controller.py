@@ -303,6 +303,20 @@ def test_a_checkpoint_falls_due_by_the_clock():
     assert sent(controller, m.Save) == [Send(m.TRAINER, m.Save(1))]
 
 
+def test_a_failed_save_is_tried_once_more_at_a_stop():
+    batch = {"prompts": 1, "responses_per_prompt": 2}
+    controller = started(Job(model="a/b", batch=batch, checkpoint={"every_steps": 1}), [1])
+    answer(controller, 0, [0, 1])
+    controller.handle(m.TRAINER, m.Trained(0, 0, 0, None, 0), 0)
+    assert sent(controller, m.Save)
+    controller.handle(m.TRAINER, m.Saved("no room"), 0)
+    assert not sent(controller, m.Save)
+    controller.stop(End("stopped"))
+    assert not effects_of(controller, End) and sent(controller, m.Save)
+    controller.handle(m.TRAINER, m.Saved("no room"), 0)
+    assert effects_of(controller, End) and not sent(controller, m.Save)
+
+
 def test_a_deadline_names_the_role_and_what_it_owes():
     watchdog = Watchdog(Timeouts(start_seconds=50, stall_seconds=10, silence_seconds=6))
     for now, late in ((100, set()), (149, set()), (151, {"a generator"})):

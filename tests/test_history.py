@@ -216,6 +216,18 @@ def test_training_outlasts_failed_saves_within_a_bound(tmp_path, plan):
     assert attempt.outcome().state == "failed" and "step 4 could not" in attempt.outcome().cause
 
 
+def test_lines_that_the_file_system_drops_are_back_in_the_next_checkpoint(tmp_path, plan):
+    run, attempt = new_run(tmp_path, plan)
+    save(history := History(attempt), 1)
+    saved = run.metrics_file.stat().st_size
+    step(history, 2)
+    os.truncate(run.metrics_file, saved)
+    step(history, 3)
+    assert b"\0" in run.metrics_file.read_bytes() and run.steps_if_readable() == []
+    save(history, 4)
+    assert recorded(run) == ([1, 2, 3, 4], [1, 4])
+
+
 def fill(disk):
     with contextlib.suppress(OSError), (disk / "filler").open("ab") as file:
         file.write(bytes(shutil.disk_usage(disk).total))

@@ -78,7 +78,8 @@ class Loop:
             if self._carry_out():
                 return
             if now - pinged >= ping_seconds:
-                self._history.check()
+                with contextlib.suppress(OSError):  # a shared disk's errors often pass
+                    self._history.check()
                 for role in self._hub.roles:
                     self._hub.send(role, Alive())
                 pinged = now
@@ -105,10 +106,11 @@ class Loop:
         waits = controller.missing, self._hub.roles, controller.waiting_for()
         for role, cause in self._watchdog.overdue(*waits, self._awake).items():
             controller.give_up_on(role, cause)
-        if (reason := attempt.stop_request()) is not None:
-            controller.stop(End("stopped", reason or None))
-        elif reason := attempt.pause_request():
-            controller.stop(End("stopped", reason, final=False))
+        with contextlib.suppress(OSError):  # we look again at the next tick
+            if (reason := attempt.stop_request()) is not None:
+                controller.stop(End("stopped", reason or None))
+            elif reason := attempt.pause_request():
+                controller.stop(End("stopped", reason, final=False))
 
     def _carry_out(self) -> bool:
         """Returns whether that was the end."""

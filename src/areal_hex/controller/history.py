@@ -27,6 +27,7 @@ from areal_hex.spec.run import Attempt, listed, read_ledger, write_record
 
 MOST_FAILED_SAVES = 3  # in a row
 DELETING_SECONDS = 30
+LASTING_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 _encode_lines = msgspec.json.Encoder().encode_lines
 
@@ -41,31 +42,31 @@ class _Lines:
 
     def __init__(self, path: Path, kept: bytes, drafts: Drafts) -> None:
         self._file = (drafts.path / path.name).open("wb", buffering=0)
-        self.length, self._unwritten = 0, bytearray(kept)
+        self.length, self._synced, self._unsynced = 0, 0, bytearray(kept)
         self.sync()
         (drafts.path / path.name).replace(path)
 
     def add(self, lines: bytes) -> None:
         """What the disk has no room for waits here, and goes with the next."""
-        self._unwritten += lines
+        self._unsynced += lines
         with contextlib.suppress(OSError):
-            self._write()
+            self._write(self.length)
 
-    def _write(self) -> None:
-        written = 0
+    def _write(self, at: int) -> None:
         try:
-            while written < len(self._unwritten):
-                at = self.length + written
-                written += os.pwrite(self._file.fileno(), self._unwritten[written:], at)
+            while at < self._synced + len(self._unsynced):
+                at += os.pwrite(self._file.fileno(), self._unsynced[at - self._synced :], at)
         except OSError:
             self._file.truncate(self.length)
             raise
-        self.length += written
-        self._unwritten.clear()
+        self.length = at
 
     def sync(self) -> None:
-        self._write()
+        """All since the last is written again: a network file system may have dropped some."""
+        self._write(self._synced)
         os.fsync(self._file.fileno())
+        self._synced = self.length
+        self._unsynced.clear()
 
 
 class History:
@@ -80,6 +81,8 @@ class History:
             self._drafts.claim()
             self._cut_back()
         except OSError as error:
+            if error.errno not in LASTING_ERRORS:
+                raise
             self._give_up(f"could not write to {self._run.path}: {error.strerror}")
 
     def _cut_back(self) -> None:

@@ -97,7 +97,7 @@ class Controller:
         self._trainer_task: str | None = None
         self._early_tokens, self._unprepared, self._now = early_tokens, 0, 0.0
         self._saved_at = 0.0
-        self._saving = self._exported = self._ended = self._paced = False
+        self._saving = self._may_retry = self._exported = self._ended = self._paced = False
         self._stop: End | None = None
 
     def join(self, name: str, replica: Replica, now: float) -> None:
@@ -146,7 +146,7 @@ class Controller:
             case m.Trained():
                 self._trained(message)
             case m.Saved():
-                self._saving = False
+                self._saving, self._may_retry = False, self._may_retry and bool(message.failure)
                 self.effects.append(CommitCheckpoint(self._saved_version, message.failure))
             case m.Exported():
                 self._trainer_task, self._exported = None, True
@@ -296,10 +296,12 @@ class Controller:
         every = self._job.checkpoint
         due = self._ending or self.version % every.every_steps == 0
         due |= not self._saving and self._now - self._saved_at >= 60 * every.every_minutes
-        if due and self._saved_version < self.version:
+        retries = self._ending and self._may_retry and not self._saving
+        if retries or (due and self._saved_version < self.version):
             if self._saving:  # one at a time
                 return
             self._saved_version, self._saved_at, self._saving = self.version, self._now, True
+            self._may_retry = not self._ending  # if this one fails, once more before the end
             self.effects.append(BeginCheckpoint(self._ledger.state()))
             self._send(TRAINER, m.Save(self.version))
         if self._ending and self._saving:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import secrets
 import sys
@@ -41,7 +42,8 @@ def _take_new_tokens(draft: Draft, meta: dict[str, Any], had: int) -> None:
     for span in meta.get("weight_versions", ()):
         if first <= had and span["start"] <= had < span["end"]:
             logprobs, tokens, _ = zip(*entries[had - first : span["end"] - first], strict=True)
-            draft.extend(list(tokens), logprobs, int(span["version"]))
+            known = [math.nan if value is None else value for value in logprobs]  # JSON has no NaN
+            draft.extend(list(tokens), known, int(span["version"]))
             had += len(tokens)
     if had != total:
         raise RunError("SGLang returned a token without its log-probability or its version")

@@ -177,7 +177,7 @@ class Children:
         kill([child] if child else [])
         faults, ready = self._faults.setdefault(name, []), attempt.round_folder / f"{name}.ready"
         # So many steps could not have been made if it had kept its work to itself.
-        steps = run.steps()[: -self._settings.max_staleness - 1]
+        steps = run.steps_if_readable()[: -self._settings.max_staleness - 1]
         if steps and ready.exists() and steps[-1].time > ready.stat().st_mtime:
             faults.clear()
         faults.append(Outcome("failed", time.time(), cause, name))

@@ -61,7 +61,7 @@ class Supervisor:
     def _measure_pace(self) -> None:
         """How long it may take to finish a step and write a checkpoint."""
         if time.time() - self._paced > PACE_SECONDS:
-            plan, steps = self._run.plan, self._run.steps()[-RECENT_STEPS:]
+            plan, steps = self._run.plan, self._run.steps_if_readable()[-RECENT_STEPS:]
             measured = statistics.median([b.time - a.time for a, b in pairwise(steps)] or [0])
             step_seconds = max(plan.predicted.step_seconds, measured)
             self._paced, self._stopping_seconds = time.time(), step_seconds + plan.saving_seconds

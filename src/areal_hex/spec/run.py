@@ -270,6 +270,13 @@ class RunFolder:
     def steps(self) -> list[StepRecord]:
         return _read_lines(self.metrics_file, StepRecord)
 
+    def steps_if_readable(self) -> list[StepRecord]:
+        """For those who must not fail over it. The controller mends the file as it next saves."""
+        try:
+            return self.steps()
+        except InputError:
+            return []
+
     def evaluations(self) -> list[EvaluationRecord]:
         return _read_lines(self.evaluations_file, EvaluationRecord)
 
