@@ -1,13 +1,14 @@
 """Which layouts the trainer accepts, and how its ranks wait. test_parity.py runs the layouts."""
 
-from types import SimpleNamespace
+import asyncio
+from unittest import mock
 
 import pytest
 
 from areal_hex.spec.errors import RunError
 from areal_hex.spec.model import ModelShape
 from areal_hex.spec.run import Attempt
-from areal_hex.trainer.ranks import SharedLink
+from areal_hex.trainer import __main__ as rank
 
 DENSE = {
     "model_type": "qwen3",
@@ -40,7 +41,9 @@ def test_a_layout_is_accepted_or_refused_with_its_arithmetic(config, tps, cp, ep
     assert problem in found if problem else found is None
 
 
-def test_later_ranks_wait_for_the_controller_under_the_start_deadline(tmp_path):
-    context = SimpleNamespace(attempt=Attempt(tmp_path), index=1, start_seconds=0)
+def test_later_ranks_wait_for_the_controller_under_the_start_deadline(tmp_path, monkeypatch):
+    monkeypatch.setattr(rank, "claim_device", mock.Mock())
+    monkeypatch.setattr(rank, "join_ranks", mock.Mock())
+    context = mock.MagicMock(attempt=Attempt(tmp_path), index=1, start_seconds=0)
     with pytest.raises(RunError, match=r"controller did not start .*start_seconds"):
-        SharedLink(context, everyone=None)
+        asyncio.run(rank.serve(context))
