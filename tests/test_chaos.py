@@ -91,11 +91,11 @@ def test_the_checks_catch_a_fault_planted_in_the_controller(
 @slow
 def test_a_run_finishes_although_its_roles_are_killed_and_stopped(tmp_path, tiny_model):
     draw = random.Random(0)
-    run = signals.draw_run(tmp_path, tiny_model(), draw, 16, generators=2)
+    run = signals.draw_run(tmp_path, tiny_model(), draw, 40, generators=2, max_staleness=1)
     faults = [
-        signals.Fault("generator", SIGKILL, "update"),
-        signals.Fault("reward", SIGSTOP, "any", "soon"),
         signals.Fault("controller", SIGKILL, "checkpoint"),
+        signals.Fault("reward", SIGSTOP, "any", "soon"),
+        signals.Fault("generator", SIGKILL, "update"),
     ]
     results, (tokens, updates) = signals.torment(run, faults, draw)
     assert len(results) == len(faults) and tokens and updates
@@ -116,7 +116,7 @@ def test_a_hundred_signals(tmp_path, tiny_model):
 def test_signals_with_sglang(tmp_path, tiny_model, sglang_python):
     draw, timeouts = random.Random(0), {"silence_seconds": 15, "stall_seconds": 60}
     changes = {"generators": 1, "sglang": sglang_python, "timeouts": timeouts}
-    run = signals.draw_run(tmp_path, tiny_model(), draw, 16, **changes)
+    run = signals.draw_run(tmp_path, tiny_model(), draw, 40, **changes)
     faults = [
         signals.Fault("generator", SIGKILL, "update"),
         signals.Fault("generator", SIGSTOP, "any"),
@@ -155,7 +155,7 @@ def test_partitions_and_a_slow_link_are_recovered_from(tmp_path, tiny_model, net
         assert run.wait_for_step(since=after)
         return f"{time.time() - after:.1f} s"
 
-    with networked(tmp_path, tiny_model(), network, steps=50) as run:
+    with networked(tmp_path, tiny_model(), network, steps=90) as run:
         run.wait_for_generators()
         run.wait_for_step()
         with network.partition(host):
