@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, get_args
 
 import yaml
 from pydantic import (
@@ -199,10 +199,7 @@ def override(values: dict[str, Any], settings: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-Record = TypeVar("Record", bound=BaseModel)
-
-
-def validate(kind: type[Record], values: Any, path: Path) -> Record:
+def validate[Record: BaseModel](kind: type[Record], values: Any, path: Path) -> Record:
     try:
         return kind.model_validate(values, context={"folder": path.parent.absolute()})
     except ValidationError as error:

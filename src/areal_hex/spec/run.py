@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -30,8 +30,6 @@ from areal_hex.spec.records import (
     StepRecord,
     Timing,
 )
-
-Record = TypeVar("Record")
 
 
 def write_whole(path: Path, content: bytes, *, mode: int = 0o666, replace: bool = True) -> None:
@@ -68,7 +66,7 @@ def _is_there(path: Path) -> bool:
         return False
 
 
-def read_record(path: Path, kind: type[Record]) -> Record | None:
+def read_record[Record](path: Path, kind: type[Record]) -> Record | None:
     if not _is_there(path):
         return None
     try:
