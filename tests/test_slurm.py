@@ -165,14 +165,22 @@ def test_a_job_over_named_nodes_and_a_cancelled_one_leave_nothing(
 
 
 @contextlib.contextmanager
-def occupied(partition, nodes, tmp_path):
-    options = ("--parsable", "--exclusive", f"--nodes={nodes}", f"--output={tmp_path}/blocker.log")
-    blocker = ask("sbatch", *options, f"--partition={partition}", "--wrap=sleep 600").strip()
+def blocking_job(*options):
+    fixed = ("--parsable", "--exclusive", "--output=/dev/null", "--wrap=sleep 900")
+    blocker = ask("sbatch", *options, *fixed).strip()
     try:
         wait_until(lambda: ask("squeue", "-h", "-j", blocker, "-o", "%T").strip() == "RUNNING")
         yield blocker
     finally:
         ask("scancel", blocker)
+
+
+@contextlib.contextmanager
+def occupied(partition, nodes):
+    try:
+        with blocking_job(f"--partition={partition}", f"--nodes={nodes}") as blocker:
+            yield blocker
+    finally:
         wait_until(lambda: not ask("squeue", "--noheader"))
 
 
@@ -180,7 +188,7 @@ def test_a_pool_that_never_starts_ends_the_run_and_stop_clears_the_queue(tmp_pat
     placement = {"stages": ["h20"], "dp": 1, "tp": 1, "generator_pools": ["h800"]}
     limits = {"timeouts": {"queue_seconds": 5}}
     job = write_job(tmp_path, tiny_model("llama"), placement=placement, **limits)
-    with occupied("h800", 2, tmp_path) as blocker:
+    with occupied("h800", 2) as blocker:
         status = cli_json(
             "launch", job, "--cluster", two_pools(tmp_path), "--run-dir", run, "--wait", expect=1
         )
@@ -201,7 +209,7 @@ def test_the_services_wait_in_the_queue_until_a_gpu_job_starts(tmp_path, tiny_mo
     placement = {"stages": ["h800"], "dp": 1, "tp": 1, "generator_pools": ["h800"]}
     job = write_job(tmp_path, tiny_model("llama"), placement=placement)
     cluster = two_pools(tmp_path, services={"slurm": {"partition": "cpu"}})
-    with occupied("h800", 2, tmp_path):
+    with occupied("h800", 2):
         cli("launch", job, "--cluster", cluster, "--run-dir", run)
         wait_until(lambda: cli_json("status", run)["roles"][-1]["reason"] == "Dependency", 30)
         kept = run / "attempts/1/environment.json"

@@ -1,6 +1,5 @@
 """What the real SLURM does to jobs: preemption, lost nodes, time limits and scancel."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -20,7 +19,7 @@ from support import (
     write_job,
     write_yaml,
 )
-from test_slurm import ask
+from test_slurm import ask, blocking_job
 
 from areal_hex.launcher.changes import request_plan
 from areal_hex.spec.run import RunFolder
@@ -153,16 +152,9 @@ def trial(tmp_path, tiny_model):
         cli("stop", trial.run, "--now")
 
 
-@contextlib.contextmanager
 def taken(*nodes):
     """By a job that preempts whatever it may."""
-    options = ("--parsable", "--exclusive", "--partition=h20", "--output=/dev/null")
-    blocker = ask("sbatch", *options, f"--nodelist={','.join(nodes)}", "--wrap=sleep 900").strip()
-    try:
-        wait_until(lambda: ask("squeue", "-h", "-j", blocker, "-o", "%T").strip() == "RUNNING")
-        yield blocker
-    finally:
-        ask("scancel", blocker)
+    return blocking_job("--partition=h20", f"--nodelist={','.join(nodes)}")
 
 
 def test_a_trainer_that_is_preempted_for_good_is_submitted_again_by_a_generator(trial):

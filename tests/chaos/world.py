@@ -241,9 +241,6 @@ class Round:
     def check(self):
         pass
 
-    def add_event(self, *_):
-        pass
-
     def append(self, record):
         if isinstance(record, GroupRecord | StepRecord):
             self.history.append(record)

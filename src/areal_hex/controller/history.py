@@ -124,12 +124,12 @@ class History:
     def add_evaluation(self, records: list[EvaluationRecord]) -> None:
         self._files[self._run.evaluations_file].add(_encode_lines(records))
 
-    def add_event(self, kind: str, text: str, process: str | None = None) -> None:
+    def _add_event(self, kind: str, text: str) -> None:
         """Only logged, where the disk has no room for it."""
         self.check()
         logging.warning("%s", text)
         with contextlib.suppress(OSError):
-            self._run.add_event(kind, text, process)
+            self._run.add_event(kind, text)
 
     def begin_checkpoint(self, ledger: LedgerState) -> None:
         """The trainer then adds its part. Without the folder for that, it fails at once."""
@@ -184,7 +184,7 @@ class History:
             return
         self._failed_saves += 1
         self._save_failure = f"step {version} could not be saved in {run.checkpoints}: {failure}"
-        self.add_event("checkpoint", self._save_failure)
+        self._add_event("checkpoint", self._save_failure)
         if self._failed_saves >= MOST_FAILED_SAVES:
             self._give_up(f"{MOST_FAILED_SAVES} saves in a row failed; {self._save_failure}")
 
@@ -197,11 +197,11 @@ class History:
 
         self._deleting = self._thread.submit(delete)
 
-    def end_round(self, state: Ending, cause: str, process: str | None = None) -> None:
+    def end_round(self, state: Ending, cause: str) -> None:
         """A pause that saved nothing ends the run: each round could repeat the one before."""
         if state == "stopped" and self._failed_saves:
             return self.end(state, cause)
-        return self._attempt.end_round(state, cause, process)
+        return self._attempt.end_round(state, cause)
 
     def end(self, state: Ending, cause: str | None = None) -> None:
         self._delete_discarded()
